@@ -1,0 +1,27 @@
+"""Robust, personalised and decentralised federated learning, simulated in compiled JAX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightyear_jax.core.errors import InputError
+    from lightyear_jax.runs.experiment import build
+    from lightyear_jax.runs.result import load
+    from lightyear_jax.runs.runner import run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "build", "load", "run"]
+
+_HOMES = {
+    "InputError": "core.errors",
+    "build": "runs.experiment",
+    "load": "runs.result",
+    "run": "runs.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes seconds, which `lightyear --help` should not pay.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

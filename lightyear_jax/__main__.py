@@ -1,0 +1,3 @@
+from lightyear_jax.cli import main
+
+raise SystemExit(main())

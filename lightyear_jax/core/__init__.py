@@ -1,0 +1,1 @@
+"""The method protocol, the federation, and the array machinery under both."""

@@ -1,0 +1,86 @@
+"""What this machine offers: a cache folder, memory, and safe reading and writing of files."""
+
+import codecs
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import psutil
+
+from lightyear_jax.core.errors import InputError, human_bytes
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("LIGHTYEAR_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("lightyear_jax")
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or its container's limit if that is lower."""
+    total = int(psutil.virtual_memory().total)
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return total
+
+
+def require_memory(needed: int, what: str, remedies: str) -> None:
+    """Refuse, before anything is allocated, to hold more than the machine can."""
+    if needed > 0.9 * memory_bytes():
+        raise InputError(
+            f"{what} would take {human_bytes(needed)}, and this machine has "
+            f"{human_bytes(memory_bytes())} of memory. {remedies}"
+        )
+
+
+def read_text(path: Path) -> str:
+    """A user's text file, as editors and spreadsheets save it: with a BOM, UTF-16 or ANSI."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Correct the path.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Correct that place.") from None
+
+
+def read_index_lists(path: Path, bound: int | None, meaning: str) -> list[list[int]]:
+    """A JSON list of lists of indices below `bound`, which by default is the number of lists."""
+    lists = read_json(path)
+    if not (isinstance(lists, list) and lists and all(isinstance(row, list) for row in lists)):
+        raise InputError(f"{path} must hold a JSON list with one list of {meaning} a client.")
+    bound = len(lists) if bound is None else bound
+    for client, row in enumerate(lists):
+        for index in row:
+            if type(index) is not int or not 0 <= index < bound:
+                raise InputError(
+                    f"{path}: client {client} lists {index!r}. "
+                    f"Give {meaning} as whole numbers from 0 to {bound - 1}."
+                )
+    return lists
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the new one, whenever the writer dies."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,81 @@
+"""Reading and rerunning a function's traced program, so that any model can be inspected."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from lightyear_jax.core.trees import Tree, nbytes
+
+Handler = Callable[[Any, list[Any]], Sequence[Any]]
+"""(an equation, its operands) -> its results."""
+
+_CALLS = {"jit", "pjit", "remat", "remat2", "checkpoint", "closed_call"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function, traced for some argument shapes."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+    result: Tree
+
+    def run(self, handle: Handler, *args: Tree) -> Tree:
+        """Call the function again, with `handle` evaluating each equation."""
+        outputs = _evaluate(self.jaxpr, self.consts, jax.tree.leaves(args), handle)
+        return jax.tree.structure(self.result).unflatten(outputs)
+
+    def activation_bytes(self) -> int:
+        """A rough size of what its gradient holds: a few arrays for each layer's result."""
+        products = {"dot_general", "conv_general_dilated"}
+        layers = [eqn for eqn in self.jaxpr.eqns if eqn.primitive.name in products]
+        return 5 * nbytes([eqn.outvars[0].aval for eqn in layers])
+
+
+def trace(fn: Callable[..., Tree], *args: Tree) -> Program:
+    closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return Program(closed.jaxpr, closed.consts, result)
+
+
+def trace_flat(fn: Callable[..., Tree], *args: Tree) -> Program:
+    """Like `trace`, with nested `jit` and `remat` calls spelled out."""
+    nested = trace(fn, *args)
+    return trace(lambda *args: nested.run(inside_calls(bind), *args), *args)
+
+
+def bind(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+    """The handler that changes nothing."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def inside_calls(handle: Handler) -> Handler:
+    """`handle`, applied within nested calls too."""
+
+    def nested(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        if eqn.primitive.name not in _CALLS:
+            return handle(eqn, operands)
+        inner = eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
+        consts = getattr(inner, "consts", ())
+        return _evaluate(getattr(inner, "jaxpr", inner), consts, operands, nested)
+
+    return nested
+
+
+def variables_in(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _evaluate(jaxpr: Any, consts: Sequence[Any], args: list[Any], handle: Handler) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, handle(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)

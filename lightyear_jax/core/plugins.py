@@ -1,0 +1,101 @@
+"""Loading `file.py:factory` and `package.module:factory`, and blaming the right line."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightyear_jax.core.errors import InputError, suggest
+
+_user_files: set[str] = set()
+
+
+def is_reference(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
+
+
+def load(reference: str, key: str) -> Callable[..., Any]:
+    """The callable that `reference` names. `key` is the config key that held it."""
+    where, _, name = reference.rpartition(":")
+    if not where or not name.isidentifier():
+        raise InputError(f"{key} = {reference!r} names no factory. Write it as file.py:factory.")
+    module = _module(where, key)
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        own = [n for n, v in vars(module).items() if inspect.getmodule(v) is module]
+        raise InputError(f"{key}: {where} defines no function {name}. {suggest(name, own)}")
+    return factory  # type: ignore[no-any-return]
+
+
+def source_file(reference: str, key: str) -> Path:
+    return Path(_module(reference.rpartition(":")[0], key).__file__ or "")
+
+
+def call(factory: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:
+    """`factory(**arguments)`, where the arguments come from the config table `section`."""
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"The {section}'s factory cannot be called with ({', '.join(arguments)}): {error}. "
+            f"It takes ({', '.join(signature.parameters)}). Change it, or the [{section}] keys."
+        ) from None
+    with blame_user_code():
+        return factory(**arguments)
+
+
+@contextmanager
+def blame_user_code() -> Iterator[None]:
+    """Turn an exception that passed through a user's file into a message with their line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [(f.filename, f.lineno) for f in frames if f.filename in _user_files]
+        if isinstance(error, SyntaxError) and error.filename in _user_files:
+            places.append((error.filename, error.lineno))
+        if not places:
+            raise
+        file, line = places[-1]
+        reason = next(iter(str(error).splitlines()), "")
+        raise InputError(f"{file}:{line}: {type(error).__name__}: {reason}") from error
+
+
+def _module(where: str, key: str) -> types.ModuleType:
+    if not where.endswith(".py"):
+        try:
+            module = importlib.import_module(where)
+        except ImportError as error:
+            raise InputError(
+                f"{key}: cannot import {where} ({error}). Install it, or name a .py file."
+            ) from error
+        _user_files.add(module.__file__ or "")
+        return module
+    path = Path(where)
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}. Correct the path.")
+    # Naming the module by its content reloads an edited file, and reuses an unchanged one.
+    source = path.read_bytes()
+    name = f"lightyear_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        _user_files.add(str(path))
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # the file may import its siblings
+        try:
+            with blame_user_code():
+                exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,128 @@
+"""Maths on pytrees. A *stack* is a tree whose leaves have a leading client axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+Tree: TypeAlias = Any
+Variables: TypeAlias = dict[str, Any]
+"""A model's Flax collections: `params`, and buffers such as `batch_stats`."""
+
+
+def floats(tree: Tree) -> Tree:
+    """The part of `tree` that can be averaged, in float32 or wider. Other leaves become None."""
+
+    def widen(leaf: Array) -> Array | None:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return None
+        return leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))
+
+    return jax.tree.map(widen, tree)
+
+
+def merge(part: Tree, whole: Tree) -> Tree:
+    """Undo `floats`: `whole`, with the values that `part` has, in the types of `whole`."""
+    if part is None:
+        return whole
+    if isinstance(whole, dict):
+        return {name: merge(part.get(name), branch) for name, branch in whole.items()}
+    return jax.tree.map(lambda old, new: old if new is None else new.astype(old.dtype), whole, part)
+
+
+def add(a: Tree, b: Tree, scale: ArrayLike = 1.0) -> Tree:
+    """a + scale · b."""
+    return jax.tree.map(lambda x, y: x + scale * y, a, b)
+
+
+def subtract(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def scale(tree: Tree, factor: ArrayLike) -> Tree:
+    return jax.tree.map(lambda leaf: factor * leaf, tree)
+
+
+def zeros_like(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def dot(a: Tree, b: Tree) -> Array:
+    products = jax.tree.map(lambda x, y: jnp.sum(x * y), floats(a), floats(b))
+    return sum(jax.tree.leaves(products), jnp.zeros(()))
+
+
+def norm(tree: Tree) -> Array:
+    return jnp.sqrt(dot(tree, tree))
+
+
+def distance(a: Tree, b: Tree) -> Array:
+    return norm(subtract(floats(a), floats(b)))
+
+
+def is_finite(tree: Tree) -> Array:
+    """Whether the tree's norm is finite. Weights of 1e30 fail, as any product of them would."""
+    return jnp.isfinite(dot(tree, tree))
+
+
+def where(condition: Array, a: Tree, b: Tree) -> Tree:
+    """`a` where `condition` holds, else `b`. A vector condition selects along the leading axis."""
+    return jax.tree.map(lambda x, y: jnp.where(along_rows(condition, x), x, y), a, b)
+
+
+def along_rows(vector: Array, like: Array) -> Array:
+    """`vector`, shaped to broadcast along the leading axes of `like`."""
+    return jnp.expand_dims(vector, tuple(range(jnp.ndim(vector), like.ndim)))
+
+
+def take(stack: Tree, index: Array | int | slice) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], stack)
+
+
+def repeat(tree: Tree, count: int) -> Tree:
+    """A stack of `count` copies."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)
+
+
+def weighted_sum(stack: Tree, weights: Array) -> Tree:
+    """Σ_k weights[k] · stack[k]. A row of weight zero counts for nothing, even if it is NaN."""
+
+    def total(leaf: Array) -> Array:
+        rows = jnp.where(along_rows(weights != 0, leaf), leaf, 0)
+        return jnp.tensordot(weights.astype(leaf.dtype), rows, 1, precision="highest")
+
+    return jax.tree.map(total, stack)
+
+
+def normalised(weights: Array) -> Array:
+    """`weights` scaled to sum to 1, or all zero if they are."""
+    total = weights.sum()
+    return weights / jnp.where(total > 0, total, 1)
+
+
+def map_random(fn: Callable[..., Array], key: Array, tree: Tree, *rest: Tree) -> Tree:
+    """`fn(key, leaf, ...)` over the leaves, with a key for each."""
+    structure = jax.tree.structure(tree)
+    keys = structure.unflatten(list(jax.random.split(key, structure.num_leaves)))
+    return jax.tree.map(fn, keys, tree, *rest)
+
+
+def path_name(path: tuple[Any, ...]) -> str:
+    """A leaf's name, such as `Dense_0/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def count(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+
+def nbytes(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""Sources of images, their partition among clients, and the padded client arrays."""

@@ -1,0 +1,105 @@
+"""Labelled images in memory, whatever their source."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightyear_jax.core.errors import InputError
+
+Rows: TypeAlias = NDArray[Any]
+
+MAX_CLASSES = 100_000
+MAX_MASK_CLASSES = 200
+SHRINK = "Lower data.size, set data.channels = 1, list fewer images, or use a larger machine."
+
+
+class Role(IntEnum):
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+ROLE_NAMES = {
+    **dict.fromkeys(["train", "training"], Role.TRAIN),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], Role.VALIDATION),
+    **dict.fromkeys(["test", "testing"], Role.TEST),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Every image of a source.
+
+    Attributes:
+      x: [images, height, width, channels] of uint8, uint16 or float32.
+      y: [images] class indices, or [images, height, width] masks of them.
+      role: [images], the `Role` that the source gives each.
+      classes: the classes' names.
+      site: [images] indices into `sites`, or -1 for an image of no site.
+      patient: [images] codes. A patient's images stay in one split.
+    """
+
+    x: Rows
+    y: Rows
+    role: Rows
+    classes: tuple[str, ...]
+    site: Rows | None = None
+    sites: tuple[str, ...] = ()
+    patient: Rows | None = None
+
+    @property
+    def segmentation(self) -> bool:
+        return self.y.ndim == 3
+
+    def rows(self, role: Role) -> Rows:
+        return np.flatnonzero(self.role == role)
+
+    @cached_property
+    def strata(self) -> Rows:
+        """What partitions skew by: the label, or for masks the quartile of foreground area."""
+        if not self.segmentation:
+            return self.y
+        area = np.count_nonzero(self.y, axis=(1, 2))
+        return np.searchsorted(np.quantile(area, [0.25, 0.5, 0.75]), area)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.x.shape, self.x.dtype.name)).encode())
+        for array in (self.x, self.y, self.role, self.site, self.patient):
+            digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+def encode(names: Sequence[Any] | Rows) -> tuple[Rows, tuple[str, ...]]:
+    """Codes for `names`, in natural order, and the name of each code. 007, 7 and 7.0 are one."""
+    written, inverse = np.unique(np.asarray(names).astype(str), return_inverse=True)
+    tidy = [re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", name.strip()) for name in written]
+    ordered = sorted(set(tidy), key=natural_order)
+    codes = {name: code for code, name in enumerate(ordered)}
+    return np.array([codes[name] for name in tidy], np.int32)[inverse], tuple(ordered)
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", name.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def encode_masks(masks: Rows, threshold: float | None, origin: str) -> tuple[Rows, tuple[str, ...]]:
+    """Masks of class indices: a class for each value that occurs, so 0 and 255 become 0 and 1."""
+    if threshold is not None:
+        return (masks > threshold).astype(np.uint8), ("background", "foreground")
+    values = np.unique(masks)
+    if len(values) > MAX_MASK_CLASSES or np.any(values != np.round(values)) or values[0] < 0:
+        raise InputError(
+            f"The masks of {origin} hold {len(values)} values from {values[0]} to {values[-1]}, "
+            "which are not class indices. For grey or blurred masks, set data.mask_threshold."
+        )
+    codes = np.stack([np.searchsorted(values, mask).astype(np.uint8) for mask in masks])
+    return codes, tuple(str(int(value)) for value in values)

@@ -1,0 +1,79 @@
+"""LEAF's JSON files, such as FEMNIST's."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+
+from lightyear_jax.core import host, progress
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import cache
+from lightyear_jax.data.arrays import from_arrays
+from lightyear_jax.data.dataset import ROLE_NAMES, SHRINK, Dataset, Role, Rows, natural_order
+
+_LAYOUT = "Give LEAF's users, num_samples and user_data, with an x and a y for each user."
+
+
+def files_in(source: Path) -> list[tuple[Path, Role]]:
+    """The JSON files in `source`, or in its train, val and test folders."""
+    if source.is_file():
+        return [(source, Role.TRAIN)]
+    folders = [(source / name, role) for name, role in ROLE_NAMES.items()]
+    found = [(file, role) for folder, role in folders for file in folder.glob("*.json")]
+    found = found or [(file, Role.TRAIN) for file in source.glob("*.json")]
+    return sorted(found, key=lambda item: (item[1], natural_order(item[0].name)))
+
+
+def read(source: Path, client: str) -> Dataset:
+    files = files_in(source)
+    return cache.cached((file for file, _ in files), client, lambda: _decode(files, client, source))
+
+
+def _decode(files: list[tuple[Path, Role]], client: str, source: Path) -> Dataset:
+    largest = max(file.stat().st_size for file, _ in files)
+    host.require_memory(8 * largest, f"Parsing the largest file of {source}", SHRINK)
+    images, labels, sites, roles = [], [], [], []
+    with progress.bars() as bars:
+        for file, role in bars.track(files, description="Reading LEAF files"):
+            for user, x, y in _users(file):
+                images.append(x)
+                labels.append(y)
+                # LEAF's splits of all_data_3 are called all_data_3_niid_0_keep_0_train_9.
+                sites += [user if client == "user" else file.stem.split("_niid")[0]] * len(y)
+                roles += [role] * len(y)
+    if len({x.shape[1:] for x in images}) != 1:
+        raise InputError(f"{source} holds no images, or images of several sizes. Give one size.")
+    if any(x.dtype != np.uint8 for x in images):
+        images = [x / np.float32(255) if x.dtype == np.uint8 else x for x in images]
+    arrays = {"x": np.concatenate(images), "y": np.concatenate(labels), "site": sites}
+    return dataclasses.replace(from_arrays(arrays, str(source)), role=np.array(roles, np.int8))
+
+
+def _users(file: Path) -> list[tuple[str, Rows, Rows]]:
+    content = host.read_json(file)
+    users = []
+    try:
+        if unlisted := content["user_data"].keys() - set(content["users"]):
+            raise ValueError(f"users lacks {min(unlisted)}")
+        for user, count in zip(content["users"], content["num_samples"], strict=True):
+            x = np.array(content["user_data"][user]["x"], np.float32)
+            y = np.array(content["user_data"][user]["y"])
+            if not len(x) == len(y) == count:
+                raise ValueError(f"{user} has {len(x)} images and {len(y)} labels, not {count}")
+            if not np.isfinite(x).all():
+                raise ValueError(f"{user} has a NaN or infinite pixel")
+            if count:
+                users.append((user, _as_images(x), y))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{file} is not LEAF data ({error!r}). {_LAYOUT}") from None
+    return users
+
+
+def _as_images(x: Rows) -> Rows:
+    """Square images from flat rows, and bytes from the multiples of 1/255 that LEAF stores."""
+    if x.ndim == 2 and (side := math.isqrt(x.shape[1])) ** 2 == x.shape[1]:
+        x = x.reshape(-1, side, side)
+    levels = np.rint(255 * x)
+    exact = np.abs(255 * x - levels).max() < 0.02 and 0 <= levels.min() <= levels.max() <= 255
+    return levels.astype(np.uint8) if exact else x

@@ -1,0 +1,56 @@
+"""The `[data]` table."""
+
+from typing import Literal
+
+from lightyear_jax.core.options import Options, option
+
+MAX_CLIENTS = 100_000
+MAX_SIDE = 16_384
+
+
+class DataOptions(Options):
+    source: str = option(
+        "fashion_mnist_mini", "fashion_mnist_mini, fashion_mnist, tfds:NAME, a file or a folder"
+    )
+    clients: int = option(8, "clients; sites or a partition file set it", ge=1, le=MAX_CLIENTS)
+    partition: str = option(
+        "dirichlet",
+        "iid, dirichlet, dirichlet_overlap, shards, site or a .json file; site if there are sites",
+    )
+    alpha: float = option(0.5, "Dirichlet concentration: small is skewed", ge=1e-6, le=1e9)
+    samples_per_client: int | None = option(None, "unset: all of the data is used", ge=1)
+    min_samples: int = option(10, "the least that dirichlet gives a client", ge=1)
+    shards_per_client: int = option(2, "label-sorted shards dealt to each client", ge=1)
+    split: tuple[float, float, float] = option(
+        (0.5, 0.2, 0.3), "each client's train, validation and test shares", ge=0
+    )
+    holdout: float = option(0.0, "share (or count) reserved as shared validation data", ge=0)
+    validation_source: str | None = option(None, "another source, as shared validation data")
+    label_map: dict[str, int | str] | None = option(
+        None, "that source's classes, each mapped to one of ours or to 'drop'"
+    )
+    imbalance: float = option(1.0, "shared validation data's last class over its first", gt=0, le=1)
+    size: int | tuple[int, int] | None = option(
+        None, "resize images to this side, or [height, width]", ge=1, le=MAX_SIDE
+    )
+    channels: Literal[1, 3] | None = option(None, "convert images to grey or to RGB")
+    mask_threshold: float | None = option(None, "mask values above this are foreground", ge=0)
+    leaf_client: Literal["user", "file"] = option("user", "what a client is in LEAF data")
+    mean: float | tuple[float, ...] | None = option(
+        None, "pixel mean, on a scale of 0 to 1; unset: the training data's"
+    )
+    std: float | tuple[float, ...] | None = option(None, "pixel deviation, likewise", gt=0)
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    @property
+    def unused(self) -> set[str]:
+        """The keys that mean nothing under this partition."""
+        used = {
+            "alpha": self.partition.startswith("dirichlet"),
+            "min_samples": self.partition == "dirichlet" and self.samples_per_client is None,
+            "shards_per_client": self.partition == "shards",
+        }
+        return {key for key, is_used in used.items() if not is_used}

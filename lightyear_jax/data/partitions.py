@@ -1,0 +1,108 @@
+"""Dealing labelled rows out to clients. Each function returns one array of rows a client."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data.options import DataOptions
+
+
+def iid(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
+    return np.array_split(_subset(labels, options, rng), options.clients)
+
+
+def shards(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
+    """Sort by label, cut into equal shards, and deal a few to each client."""
+    rows = _subset(labels, options, rng)
+    _require(len(rows), options.clients, options.shards_per_client, "data.shards_per_client")
+    count = options.clients * options.shards_per_client
+    pieces = np.array_split(rows[np.argsort(labels[rows], kind="stable")], count)
+    hands = rng.permutation(count).reshape(options.clients, -1)
+    return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
+
+
+def dirichlet(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
+    """Share each class out by Dir(α); or, given a size, let each client draw a class mix."""
+    pools = [rng.permutation(pool) for pool in _by_class(labels)]
+    supply = np.array([len(pool) for pool in pools])
+    if options.samples_per_client is None:
+        _require(len(labels), options.clients, options.min_samples, "data.min_samples")
+        shares = rng.dirichlet(np.full(options.clients, options.alpha), len(pools))
+        counts = _topped_up(rng.multinomial(supply, shares).T, options.min_samples)
+    else:
+        size = options.samples_per_client
+        _require(len(labels), options.clients, size, "data.samples_per_client")
+        counts = np.zeros((options.clients, len(pools)), int)
+        for taken in counts:
+            taken += _draw_mix(supply, size, options.alpha, rng)
+            supply -= taken
+    pieces = [
+        np.split(pool, np.cumsum(column)) for pool, column in zip(pools, counts.T, strict=True)
+    ]
+    return [np.concatenate([by[client] for by in pieces]) for client in range(options.clients)]
+
+
+def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
+    """Each client takes ⌊n q_c⌋ images of class c from the whole set, for its own q ~ Dir(α)."""
+    size = options.samples_per_client or max(1, len(labels) // options.clients)
+    _require(len(labels), 1, size, "data.samples_per_client")
+    pools = _by_class(labels)
+    hands = []
+    for mix in rng.dirichlet(np.full(len(pools), options.alpha), options.clients):
+        counts = np.minimum((size * mix).astype(int), [len(pool) for pool in pools])
+        counts[mix.argmax()] = max(1, counts[mix.argmax()])
+        draws = [rng.choice(pool, n, replace=False) for pool, n in zip(pools, counts, strict=True)]
+        hands.append(np.concatenate(draws))
+    return hands
+
+
+PARTITIONS: dict[str, Callable[[Rows, DataOptions, Generator], list[Rows]]] = {
+    "iid": iid,
+    "dirichlet": dirichlet,
+    "dirichlet_overlap": dirichlet_overlap,
+    "shards": shards,
+}
+
+
+def _by_class(labels: Rows) -> list[Rows]:
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]
+
+
+def _subset(labels: Rows, options: DataOptions, rng: Generator) -> Rows:
+    size = options.samples_per_client
+    _require(len(labels), options.clients, size or 1, "data.samples_per_client" if size else "")
+    return rng.permutation(len(labels))[: size and size * options.clients]
+
+
+def _require(available: int, clients: int, each: int, key: str) -> None:
+    if clients * each > available:
+        raise InputError(
+            f"{clients:,} clients with {each:,} samples each need {clients * each:,}, and the data "
+            f"has {available:,}. Lower data.clients{key and f' or {key}'}."
+        )
+
+
+def _topped_up(counts: Rows, least: int) -> Rows:
+    """Fill small clients from the largest. Redrawing instead would never end at a small α."""
+    counts, sizes = counts.copy(), counts.sum(axis=1)
+    for client in np.flatnonzero(sizes < least):
+        while sizes[client] < least:
+            donor = sizes.argmax()
+            label = counts[donor].argmax()
+            moved = min(least - sizes[client], sizes[donor] - least, counts[donor, label])
+            counts[[client, donor], label] += moved, -moved
+            sizes[[client, donor]] += moved, -moved
+    return counts
+
+
+def _draw_mix(supply: Rows, size: int, alpha: float, rng: Generator) -> Rows:
+    """Class counts that sum to `size`. When a class runs out, the rest of the mix fills in."""
+    mix = rng.dirichlet(np.full(len(supply), alpha)) + 1e-12
+    counts = np.zeros_like(supply)
+    while missing := size - counts.sum():
+        open_mix = np.where(counts < supply, mix, 0)
+        counts = np.minimum(counts + rng.multinomial(missing, open_mix / open_mix.sum()), supply)
+    return counts

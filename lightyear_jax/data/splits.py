@@ -1,0 +1,125 @@
+"""Which rows of a dataset each client trains, validates and tests on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.random import Generator
+
+from lightyear_jax.core import host
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.keys import host_rng
+from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.partitions import PARTITIONS
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Rows of a dataset: a list with an array a client for each split, and the shared holdout."""
+
+    train: list[Rows]
+    validation: list[Rows]
+    test: list[Rows]
+    holdout: Rows
+
+    @property
+    def splits(self) -> tuple[list[Rows], list[Rows], list[Rows]]:
+        return self.train, self.validation, self.test
+
+    @property
+    def clients(self) -> list[Rows]:
+        """All the rows of each client."""
+        return [np.concatenate(parts) for parts in zip(*self.splits, strict=True)]
+
+
+def read_partition(dataset: Dataset, path: str) -> list[Rows]:
+    training = dataset.rows(Role.TRAIN)
+    lists = host.read_index_lists(Path(path), len(training), "training-set indices")
+    for client, indices in enumerate(lists):
+        if len(set(indices)) < len(indices):
+            raise InputError(f"{path}: client {client} lists an index twice. List each once.")
+    return [training[indices] for indices in lists]
+
+
+def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
+    """Hold out, partition and split. It depends on nothing but these arguments."""
+    patient_roles: dict[int, int] = {}
+    holdout = _holdout(dataset, options.holdout, host_rng(seed, "holdout"))
+    free = np.ones(len(dataset.y), bool)
+    free[holdout] = False
+    splits: tuple[list[Rows], list[Rows], list[Rows]] = ([], [], [])
+    for client, rows in enumerate(_partition(dataset, options, free, host_rng(seed, "partition"))):
+        rows = host_rng(seed, "split", client).permutation(rows)
+        roles = _roles(dataset, rows, np.array(options.split), patient_roles)
+        if not np.any(roles == Role.TRAIN):
+            name = f" (site {dataset.sites[client]})" if options.partition == "site" else ""
+            raise InputError(
+                f"Client {client}{name} has no training images among its {len(rows)}. "
+                "Give it some, remove it, or use fewer clients."
+            )
+        for role in Role:
+            splits[role].append(rows[roles == role])
+    if not len(holdout):  # the source's own validation rows, where no client has them
+        holdout = np.setdiff1d(dataset.rows(Role.VALIDATION), np.concatenate(splits[1]))
+    return Assignment(*splits, holdout)
+
+
+def _partition(dataset: Dataset, options: DataOptions, free: Rows, rng: Generator) -> list[Rows]:
+    if options.partition in PARTITIONS:
+        pool = np.flatnonzero(free & (dataset.role == Role.TRAIN))
+        hands = PARTITIONS[options.partition](dataset.strata[pool], options, rng)
+        return [pool[hand] for hand in hands]
+    if options.partition == "site":
+        hands = [np.flatnonzero(dataset.site == site) for site in range(len(dataset.sites))]
+    else:
+        hands = read_partition(dataset, options.partition)
+    return [rng.permutation(hand[free[hand]])[: options.samples_per_client] for hand in hands]
+
+
+def _holdout(dataset: Dataset, amount: float, rng: Generator) -> Rows:
+    training = dataset.rows(Role.TRAIN)
+    if not amount:
+        return training[:0]
+    count = max(1, round(amount * len(training) if amount < 1 else amount))
+    if count >= len(training):
+        raise InputError(
+            f"data.holdout = {amount:g} leaves none of the {len(training):,} images. Lower it."
+        )
+    if dataset.patient is None:
+        return rng.permutation(training)[:count]
+    patients, sizes = np.unique(dataset.patient[training], return_counts=True)
+    order = rng.permutation(len(patients))
+    chosen = patients[order[: np.searchsorted(np.cumsum(sizes[order]), count) + 1]]
+    return training[np.isin(dataset.patient[training], chosen)]
+
+
+def _roles(dataset: Dataset, rows: Rows, shares: Rows, patient_roles: dict[int, int]) -> Rows:
+    """The split of each of a client's shuffled `rows`."""
+    roles = dataset.role[rows].copy()
+    # Splits that the source gives are kept. Those that it lacks are cut from its training rows.
+    shares = np.where([role != Role.TRAIN and role in roles for role in Role], 0, shares)
+    open_rows = np.flatnonzero(roles == Role.TRAIN)
+    targets = _apportioned(len(open_rows), shares)
+    if dataset.patient is None:
+        roles[open_rows] = np.repeat(list(Role), targets)
+        return roles
+    patients = dataset.patient[rows[open_rows]]
+    names, first, sizes = np.unique(patients, return_index=True, return_counts=True)
+    filled = np.zeros(len(Role))
+    for index in sorted(range(len(names)), key=lambda i: (names[i] not in patient_roles, first[i])):
+        fullness = np.where(targets > 0, filled / np.maximum(targets, 1), np.inf)
+        filled[patient_roles.setdefault(names[index], int(fullness.argmin()))] += sizes[index]
+    roles[open_rows] = [patient_roles[patient] for patient in patients]
+    return roles
+
+
+def _apportioned(total: int, shares: Rows) -> Rows:
+    """Whole counts in proportion to `shares`, by largest remainder, with one to train on."""
+    exact = total * shares / shares.sum()
+    counts = np.floor(exact + 1e-9).astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    if total and not counts[Role.TRAIN]:
+        counts[counts.argmax()] -= 1
+        counts[Role.TRAIN] += 1
+    return np.asarray(counts)

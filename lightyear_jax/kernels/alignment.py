@@ -1,0 +1,168 @@
+"""LIGHTYEAR's agreement: the centred alignment of two models' tangent kernels."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.core.rows import chunk_for, map_rows
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
+from lightyear_jax.kernels.structured import DEFAULT_MEMORY, TangentKernel
+from lightyear_jax.models.adapter import Model, as_logits
+from lightyear_jax.models.anatomy import Anatomy, Linear
+
+Score = Literal["logits", "softmax", "full"]
+PIXELS = 32
+
+
+class Signature(NamedTuple):
+    """A centred kernel of unit norm: either itself, or features Φ of which it is Φ Φᵀ."""
+
+    kernel: Array | None = None
+    features: Array | None = None
+
+    def alignment(self, other: "Signature") -> Array:
+        if self.features is None or other.features is None:
+            return trees.dot(self.kernel, other.kernel)
+        return jnp.sum(jnp.matmul(self.features.T, other.features, precision="highest") ** 2)
+
+
+def agreement(
+    model: nn.Module | Model,
+    variables_a: Variables,
+    variables_b: Variables,
+    x: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    layer: str | None = None,
+    score: Score = "logits",
+) -> Array:
+    """A = ⟨K̃_a, K̃_b⟩_F, with K̃ = H K H / ‖H K H‖_F and H the centring matrix.
+
+    K is a model's NTK on `x` in the final layer's parameters, traced over outputs. For a model with
+    outputs at each pixel, its rows are a fixed random sample of 32 pixels an image. The result is
+    NaN if a model is not finite or its centred kernel is zero.
+
+    Args:
+      model: any linen module.
+      variables_a, variables_b: two sets of its variables.
+      x: [n, ...] inputs.
+      mask: [n], true for the real rows.
+      layer: the final layer's name. By default, the last submodule whose parameters are used.
+      score: differentiate the `logits` or their `softmax`; `full` is the logits in all layers.
+    """
+    if score not in get_args(Score):
+        raise InputError(f"Unknown score {score!r}. {suggest(score, get_args(Score))}")
+    x, real = real_rows(x, mask)
+    a, b = (signature(model, one, x, real, layer, score) for one in (variables_a, variables_b))
+    return a.alignment(b)
+
+
+def signature(
+    model: nn.Module | Model,
+    variables: Variables,
+    x: Array,
+    real: Array,
+    layer: str | None,
+    score: Score,
+) -> Signature:
+    network, params = as_function(model, variables)
+    with jax.default_matmul_precision("highest"):
+        anatomy = Anatomy(on_one_sample(network), params, x[0])
+        layers = None if score == "full" else [anatomy.final_layer() if layer is None else layer]
+        names = anatomy.parameters(layers)
+        *grid, classes = jax.eval_shape(network, params, x[:1]).shape[1:] or (1,)
+        pixels = _sampled_pixels(len(x), math.prod(grid))
+        rows = jnp.repeat(real, pixels.shape[1])
+        head = next(iter(anatomy.linear_layers(names)), None)
+        is_head = head and head.is_output and {head.weight, head.bias} >= set(names)
+        if head and is_head and head.fan_out == classes:
+            features, logits = _head_inputs(anatomy, head, params, x, real, pixels)
+            if score == "softmax":
+                result = _of_kernel(features @ features.T * _softmax_overlap(logits), rows)
+            else:
+                result = _of_features(features, rows)
+        else:
+            kernel = _general_kernel(network, params, x, pixels, classes, layers, score)
+            result = _of_kernel(kernel, rows)
+    broken = jnp.where(trees.is_finite(variables), 0, jnp.nan)
+    return Signature(*jax.tree.map(lambda part: part + broken, result))
+
+
+def _sampled_pixels(images: int, positions: int) -> Array:
+    """[images, pixels] positions, the same for every model."""
+    if positions <= PIXELS:
+        return jnp.tile(jnp.arange(positions), (images, 1))
+    return jnp.asarray(keys.host_rng(0, "pixels").integers(positions, size=(images, PIXELS)))
+
+
+def _head_inputs(
+    anatomy: Anatomy, head: Linear, params: Tree, x: Array, real: Array, pixels: Array
+) -> tuple[Array, Array]:
+    """The head's inputs and the logits, a row for each sampled pixel, from one forward pass."""
+
+    def of_image(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits, (operand,) = anatomy.run(params, row[0], [head])
+        chosen = row[1] if head.positions > 1 else slice(None)
+        return head.input_rows(operand)[chosen], logits.reshape(head.positions, -1)[chosen]
+
+    used = jnp.max(jnp.where(real, jnp.arange(len(x)) + 1, 0))
+    features, logits = map_rows(jax.vmap(of_image), (x, pixels), used, chunk_for(x.shape[1:]))
+    return lax.collapse(features, 0, 2), lax.collapse(logits, 0, 2)
+
+
+def _softmax_overlap(logits: Array) -> Array:
+    """tr(D_a D_b) for D = diag(p) − p pᵀ, as an inner product, which cancels less."""
+    p = jax.nn.softmax(as_logits(logits))
+    slopes = lax.collapse(p[:, :, None] * (jnp.eye(p.shape[1])[None] - p[:, None, :]), 1)
+    return slopes @ slopes.T
+
+
+def _general_kernel(
+    network: Network,
+    params: Tree,
+    x: Array,
+    pixels: Array,
+    classes: int,
+    layers: list[str] | None,
+    score: Score,
+) -> Array:
+    def outputs(params: Tree, row: tuple[Array, Array]) -> Array:
+        logits = network(params, x[row[0]][None]).reshape(-1, classes)
+        logits = logits[row[1]] if len(logits) > 1 else logits.reshape(classes)
+        return jax.nn.softmax(as_logits(logits)) if score == "softmax" else logits
+
+    rows = (jnp.repeat(jnp.arange(len(x)), pixels.shape[1]), pixels.ravel())
+    plan = TangentKernel(outputs, params, trees.take(rows, 0), layers)
+    return plan(rows, None, per_class=False, memory=DEFAULT_MEMORY)
+
+
+def _centred(matrix: Array, real: Array) -> Array:
+    """H · matrix over the real rows. Starting from one of them makes equal rows cancel exactly."""
+    shifted = jnp.where(real[:, None], matrix - matrix[real.argmax()][None], 0)
+    return jnp.where(real[:, None], shifted - shifted.sum(0, keepdims=True) / real.sum(), 0)
+
+
+def _of_features(features: Array, real: Array) -> Signature:
+    scale = jnp.abs(jnp.where(real[:, None], features, 0)).max()
+    centred = _centred(features / scale, real)
+    spread = jnp.abs(centred).max()
+    centred /= jnp.where(spread > 8 * jnp.finfo(centred.dtype).eps, spread, jnp.nan)
+    if centred.shape[1] < len(centred):
+        return Signature(features=centred / jnp.sqrt(jnp.linalg.norm(centred.T @ centred)))
+    kernel = centred @ centred.T
+    return Signature(kernel=kernel / jnp.linalg.norm(kernel))
+
+
+def _of_kernel(kernel: Array, real: Array) -> Signature:
+    kernel = jnp.where(real[:, None] & real[None], kernel, 0)
+    centred = _centred(_centred(kernel / jnp.abs(kernel).max(), real).T, real)
+    above_rounding = jnp.abs(centred).max() > 8 * jnp.finfo(centred.dtype).eps
+    return Signature(kernel=centred / jnp.where(above_rounding, jnp.linalg.norm(centred), jnp.nan))

@@ -1,0 +1,167 @@
+"""Training by kernel evolution, as in NTK-FL and NTK-DFL."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.convolutions import with_fast_layouts
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.kernels import flows
+from lightyear_jax.kernels.network_function import Network, as_function, real_rows
+from lightyear_jax.kernels.ntk import Backend, kernel_of
+from lightyear_jax.models.adapter import Model, as_logits
+
+Loss = Literal["cross_entropy", "squared"]
+Solver = Literal["auto", "chebyshev", "eigh", "expm"]
+STEPS = (100, 200, 300, 400, 500, 600, 700, 800)
+TOLERANCE = 0.03
+_SOLVERS = {"cross_entropy": ("auto", "chebyshev"), "squared": ("auto", "eigh", "expm")}
+
+
+class Tangent(NamedTuple):
+    """All that evolution needs of a Jacobian J.
+
+    Attributes:
+      kernel: [N, N], J Jᵀ traced over classes and divided by their number.
+      pull_back: [steps, classes, N] residuals R -> a stack of Jᵀ R, as float parameters.
+    """
+
+    kernel: Array
+    pull_back: Callable[[Array], Tree]
+
+
+def evolve(
+    model: nn.Module | Model,
+    variables: Variables,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    lr: Array | float = 0.01,
+    steps: Sequence[int] = STEPS,
+    loss: Loss = "cross_entropy",
+    solver: Solver = "auto",
+    tolerance: Array | float = TOLERANCE,
+    backend: Backend = "auto",
+) -> tuple[Variables, dict[str, Array]]:
+    """Move the weights as gradient descent would move their linearisation.
+
+    With H the NTK on N samples and r the loss's residual, solve df/ds = −H r(f)/N. For each t in
+    `steps`, w(t) = w − (η/N) Jᵀ Σ_{u<t} r(f(ηu)). The w(t) of least real loss is returned.
+
+    Args:
+      model: any linen classifier.
+      variables: what its `init` returns. Only `params` change.
+      x, y: [N, ...] inputs and [N] integer labels.
+      mask: [N], true for the real rows.
+      lr: η.
+      steps: the increasing candidates for t.
+      loss: `cross_entropy` has r = softmax f − Y, and `squared` has r = f − Y.
+      solver: `chebyshev` for cross-entropy; `eigh` or `expm` for squared loss.
+      tolerance: the relative error of a `chebyshev` step. 1e-4 is tight.
+      backend: how H is computed, as in `empirical_ntk`.
+
+    Returns:
+      The new variables, and `losses` [steps], `best_step` and `evaluations` (products with H). If
+      no candidate has a finite loss, the variables are unchanged and `best_step` is 0.
+    """
+
+    def tangent(network: Network, params: Tree, x: Array) -> Tangent:
+        return exact_tangent(network, params, x, backend)
+
+    return evolve_along(tangent, model, variables, x, y, mask, lr, steps, loss, solver, tolerance)
+
+
+def check_settings(steps: Sequence[int], loss: str, solver: str) -> None:
+    if not len(steps) or steps[0] < 1 or list(steps) != sorted({int(step) for step in steps}):
+        raise InputError(
+            f"steps = {list(steps)} is not valid. Give increasing whole numbers from 1."
+        )
+    if loss not in _SOLVERS:
+        raise InputError(f"Unknown loss {loss!r}. Choose cross_entropy or squared.")
+    if solver not in _SOLVERS[loss]:
+        raise InputError(
+            f"solver = {solver!r} cannot solve the {loss} loss. "
+            f"Choose from: {', '.join(_SOLVERS[loss])}."
+        )
+
+
+def exact_tangent(network: Network, params: Tree, x: Array, backend: Backend) -> Tangent:
+    def pull_back(residuals: Array) -> Tree:
+        _, pull = jax.vjp(lambda p: network(trees.merge(p, params), x), trees.floats(params))
+        return lax.map(with_fast_layouts(lambda residual: pull(residual.T)[0]), residuals)
+
+    return Tangent(kernel_of(network, params, x, backend=backend), pull_back)
+
+
+def evolve_along(
+    tangent_of: Callable[[Network, Tree, Array], Tangent],
+    model: nn.Module | Model,
+    variables: Variables,
+    x: ArrayLike,
+    y: ArrayLike,
+    mask: ArrayLike | None,
+    lr: Array | float,
+    steps: Sequence[int],
+    loss: Loss,
+    solver: Solver,
+    tolerance: Array | float,
+) -> tuple[Variables, dict[str, Array]]:
+    """`evolve`, for a Jacobian that may have been altered on its way."""
+    check_settings(steps, loss, solver)
+    outputs, params = as_function(model, variables)
+    x, real = real_rows(x, mask)
+
+    def network(params: Tree, x: Array) -> Array:
+        return as_logits(outputs(params, x))
+
+    with jax.default_matmul_precision("highest"):
+        f0 = network(params, x).T
+        if f0.ndim != 2 or jnp.shape(y) != real.shape:
+            raise InputError(
+                f"The model gives {f0.T.shape} and y has shape {jnp.shape(y)}. "
+                "Give a classifier, and one integer label a row."
+            )
+        targets = jax.nn.one_hot(jnp.asarray(y), len(f0), dtype=f0.dtype, axis=0)
+        rate = lr / jnp.maximum(real.sum(), 1)
+        tangent = tangent_of(network, params, x)
+        g = jnp.where(real[:, None] & real[None], rate * tangent.kernel, 0)
+        if loss == "cross_entropy":
+            sums, evaluations = flows.cross_entropy(g, f0, targets, real, steps, tolerance)
+        else:
+            flow = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
+            sums = flow(g, jnp.where(real[None], f0 - targets, 0), steps)
+            evaluations = jnp.zeros((), int)
+        updates = tangent.pull_back(-rate * jnp.where(real[None, None], sums, 0))
+
+        def real_loss(update: Tree) -> Array:
+            f = network(trees.merge(trees.add(trees.floats(params), update), params), x).T
+            squared = loss == "squared"
+            terms = (f - targets) ** 2 / 2 if squared else -targets * jax.nn.log_softmax(f, axis=0)
+            return jnp.where(real[None], terms, 0).sum() / real.sum()
+
+        losses = lax.map(real_loss, updates)
+    best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
+    found = jnp.isfinite(losses[best])
+    start = trees.floats(params)
+    moved = trees.where(found, trees.add(start, trees.take(updates, best)), start)
+    structure = jax.tree.structure(variables["params"])  # frozen or boxed, as it was given
+    leaves = zip(
+        jax.tree.leaves(trees.merge(moved, params)),
+        jax.tree.leaves(variables["params"]),
+        strict=True,
+    )
+    evolved = structure.unflatten(new.astype(jnp.result_type(old)) for new, old in leaves)
+    info = {
+        "losses": losses,
+        "best_step": found * jnp.asarray(steps)[best],
+        "evaluations": evaluations,
+    }
+    return {**variables, "params": evolved}, info

@@ -1,0 +1,65 @@
+"""How the outputs move under a fixed kernel: df/du = −r(f) G, with G = ηH/N.
+
+Outputs are [classes, N], the faster layout. Each flow returns Σ_{u<t} r_u for each t in `steps`,
+as [steps, classes, N].
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lightyear_jax.kernels import chebyshev
+
+_SUMMED_TERMS = 2  # the residual bends most at the start, so its first terms are added one by one
+
+
+def cross_entropy(
+    g: Array, f0: Array, targets: Array, real: Array, steps: Sequence[int], tolerance: Array | float
+) -> tuple[Array, Array]:
+    """The sums for r = softmax f − Y, and how many products with G they took."""
+
+    def derivative(state: Array) -> Array:
+        residual = jnp.where(real[None], jax.nn.softmax(f0 - state[1], axis=0) - targets, 0)
+        return jnp.stack([residual, residual @ g])
+
+    def norm(state: Array) -> Array:
+        return jnp.sqrt(jnp.abs(jnp.sum(state[0] * state[1])))
+
+    # The state is (∫r, ∫r G). Its norm is then that of the weight update Jᵀ∫r, up to a constant.
+    # The slope of softmax is at most ½, and either matrix norm bounds G's largest eigenvalue.
+    radius = 0.5 * jnp.minimum(jnp.linalg.norm(g), jnp.abs(g).sum(1).max())
+    summed = min(_SUMMED_TERMS, steps[0])
+    times = np.union1d(np.arange(1, summed + 1), steps)
+    start = jnp.zeros((2, *f0.shape), f0.dtype)
+    states, slopes, evaluations = chebyshev.solve(
+        derivative, start, jnp.asarray(times, f0.dtype), radius, norm, tolerance
+    )
+    integrals, residuals = states[:, 0], slopes[:, 0]
+    first_terms = derivative(start)[0] + residuals[: summed - 1].sum(0)
+    # Euler–Maclaurin: Σ_{k≤u<t} r_u ≈ ∫_k^t r du + (r_k − r_t)/2.
+    corrected = integrals - residuals / 2
+    sums = corrected + (first_terms - corrected[summed - 1])[None]
+    return sums[np.searchsorted(times, steps)], evaluations
+
+
+def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Array:
+    """The sums for r_u = r_0 e^(−uG): a geometric series for each eigenvalue."""
+    values, vectors = jnp.linalg.eigh(g)
+    rates = jnp.maximum(values, 1e-20)[None]
+    series = jnp.expm1(-jnp.asarray(steps, g.dtype)[:, None] * rates) / jnp.expm1(-rates)
+    return jnp.asarray((series[:, None] * (residual @ vectors)[None]) @ vectors.T)
+
+
+def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Array:
+    """The same sums, by repeated products with e^(−G)."""
+    decay = jax.scipy.linalg.expm(-g, max_squarings=40)
+
+    def add_terms(carry: tuple[Array, Array], count: Array) -> tuple[tuple[Array, Array], Array]:
+        carry = lax.fori_loop(0, count, lambda _, c: (c[0] @ decay, c[1] + c[0]), carry)
+        return carry, carry[1]
+
+    counts = jnp.asarray(np.diff(steps, prepend=0))
+    return lax.scan(add_terms, (residual, jnp.zeros_like(residual)), counts)[1]

@@ -1,0 +1,48 @@
+"""Elastic aggregation (Chen et al., 2023)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.convolutions import with_fast_layouts
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.methods.client import Client
+from lightyear_jax.methods.cohort import Cohort
+from lightyear_jax.methods.fedvg import AveragingRule
+
+
+class Elastic(AveragingRule):
+    """θ += (1 + τ − Ω/max Ω) ⊙ Σ p_k Δ_k, where Ω is how sensitive the outputs are to a weight."""
+
+    tau: float = option(0.5, "τ: the boost of the least sensitive weights", ge=0)
+    smoothing: float = option(0.95, "decay of the moving mean over batches", ge=0, lt=1)
+
+    def train(self, client: Client) -> Client:
+        """Reports Ω_k, the moving mean of |∇‖f(x)‖²| over one pass of its batches, at θ."""
+        trainer = client.trainer
+
+        def energy(params: Tree, x: Array, share: Array) -> Array:
+            logits = trainer.model.logits(trees.merge({"params": params}, client.model), x)
+            return jnp.sum(share * (logits**2).reshape(len(x), -1).sum(1))
+
+        def observe(mean: Tree, key: Array, x: Array, y: Array, share: Array) -> Tree:
+            slopes = with_fast_layouts(jax.grad(energy), trainer.on_cpu)(client.params, x, share)
+            kept = trees.scale(mean, self.smoothing)
+            return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
+
+        key, zeros = keys.derive(client.key, "sensitivity"), trees.zeros_like(client.params)
+        return client.fit().replace(
+            report=trainer.fold_batches(observe, zeros, key, client.samples)
+        )
+
+    def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
+        def stretched(step: Array, sensitivity: Array) -> Array:
+            return (1 + self.tau - sensitivity / jnp.maximum(sensitivity.max(), 1e-30)) * step
+
+        means = (self.aggregate(stack, weights) for stack in (cohort.updates, cohort.reports))
+        return jax.tree.map(stretched, *means), None
+
+    def extra_vectors(self) -> int:
+        return 1

@@ -1,0 +1,117 @@
+"""NTK-DFL (Thompson, Yue, Wong and Dai, 2025)."""
+
+from typing import ClassVar, Literal, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.federation import Federation
+from lightyear_jax.core.method import Info, State
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule
+from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.network.attacks import ModelAttack
+from lightyear_jax.network.exchange import Exchange
+from lightyear_jax.network.traffic import Traffic, payload
+
+
+class NtkDfl(NtkRule):
+    """Average with the neighbours, then evolve by the NTK of the whole neighbourhood's samples."""
+
+    uses_graph: ClassVar[bool] = True
+
+    average: bool = option(True, "average the weights over the neighbourhood each round")
+    weighting: Literal["size", "uniform"] = option("size", "the paper's weights, or its code's")
+    momentum: float | None = option(
+        None, "β: Nesterov momentum on the round's update", traced=True, ge=0, lt=1
+    )
+    same_init: bool = option(True, "all clients start from the same weights")
+
+    def members(self, setting: Setting) -> int:
+        return setting.degree + 1
+
+    def resolve(self, setting: Setting) -> Self:
+        if not self.average and isinstance(setting.attack, ModelAttack):
+            raise InputError(
+                "With method.average = false nobody averages, so forged weights reach no one. "
+                "Unset it, or use label_flip or backdoor."
+            )
+        return super().resolve(setting)
+
+    def bind(self, setting: Setting) -> Round[Rule]:
+        shape = (self.kernel_side(setting), self.part_sizes(setting)[0])
+        rule = self.replace(momentum=self.momentum or None)
+        return NtkDflRound(setting.clients, rule, setting.trainer, setting.attack, *shape)
+
+
+class NtkDflRound(KernelRound[NtkDfl]):
+    """With d the evolution's update and v̄ the mean velocity: v ← βv̄ + d, and w ← w̄ + d + βv."""
+
+    def init(self, key: Array, federation: Federation) -> State:
+        models = self.initial_models(key, federation, self.rule.same_init)
+        params = trees.floats(models["params"])
+        per_client = {
+            "model": models,
+            "velocity": None if self.rule.momentum is None else trees.zeros_like(params),
+            "start": params if self.attack.reads_updates else None,
+        }
+        return State(jnp.zeros((), jnp.int32), per_client, {})
+
+    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        assert federation.graph is not None
+        rule, models = self.rule, state.per_client["model"]
+        neighbours, mask = federation.graph.at(state.round)
+        start, velocity = self._averaged(key, state, federation, neighbours, mask)
+        evolve = self.evolver(key, state.round, federation)
+
+        def update(model: Variables, own: Array, neighbours: Array, mask: Array) -> Tree:
+            members, present = jnp.append(own, neighbours), jnp.append(True, mask)
+            return evolve(model, members, present, jnp.arange(len(members)) > 0)
+
+        averaged = trees.merge({"params": start}, models)
+        evolved, chosen = federation.axis.map(update, averaged, federation.ids, neighbours, mask)
+        if rule.momentum is not None:
+            params = trees.floats(evolved["params"])
+            velocity = trees.add(trees.subtract(params, start), velocity, rule.momentum)
+            evolved = trees.merge({"params": trees.add(params, velocity, rule.momentum)}, evolved)
+
+        # Weights and velocities go out to be averaged. Then each part needs the current weights.
+        vectors = rule.average * (1 + (rule.momentum is not None)) + rule.batches
+        links = mask.sum()
+        samples = jnp.where(mask, self.samples_used(federation.train)[neighbours], 0).sum()
+        weights = (links, vectors * payload(self.trainer.model.shapes["params"]))
+        traffic = Traffic.of([weights, *self.jacobian_traffic(links, samples)])
+        kept_start = start if self.attack.reads_updates else None
+        per_client = {"model": evolved, "velocity": velocity, "start": kept_start}
+        return State(state.round + 1, per_client, {}), {"bytes_sent": traffic, "best_step": chosen}
+
+    def global_model(self, state: State) -> Variables:
+        return self.mean_model(state.per_client["model"])
+
+    def _averaged(
+        self, key: Array, state: State, federation: Federation, neighbours: Array, mask: Array
+    ) -> tuple[Tree, Tree]:
+        """w̄ and v̄."""
+        params = trees.floats(state.per_client["model"]["params"])
+        velocity = state.per_client["velocity"]
+        if not self.rule.average:
+            return params, velocity
+        sent = self.attack.corrupt(
+            self.trainer.model,
+            federation.axis,
+            keys.per_client(keys.derive(key, "attack", state.round), federation.ids),
+            {"params": state.per_client["start"]},
+            {"params": params},
+            federation.attackers,
+            federation.honest,
+        )
+        sizes = federation.train.size
+        sizes = sizes if self.rule.weighting == "size" else jnp.ones_like(sizes)
+        theirs = jnp.where(mask, sizes[neighbours], 0)
+        weights = theirs / jnp.maximum(sizes + theirs.sum(1), 1)[:, None]
+        exchange = Exchange(federation.axis, (sent["params"], velocity), neighbours, mask)
+        start, velocity = exchange.mix((params, velocity), weights)
+        return start, velocity

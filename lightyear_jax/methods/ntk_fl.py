@@ -1,0 +1,63 @@
+"""NTK-FL (Yue et al., 2022)."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.federation import Federation
+from lightyear_jax.core.method import Info, State
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Variables
+from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule
+from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.methods.server_round import check_cohort, sample_cohort
+from lightyear_jax.network.attacks import ModelAttack
+from lightyear_jax.network.traffic import Traffic, payload
+
+
+class NtkFl(NtkRule):
+    """A server evolves its model by the NTK of a few sampled clients' samples."""
+
+    clients_per_round: int | None = option(None, "clients sampled; unset: topology.degree", ge=1)
+
+    def members(self, setting: Setting) -> int:
+        return self.clients_per_round or max(1, min(setting.degree, setting.clients))
+
+    def resolve(self, setting: Setting) -> Self:
+        if isinstance(setting.attack, ModelAttack):
+            raise InputError(
+                "ntk_fl's clients send Jacobians and labels but no weights, so an attack on "
+                "weights has no meaning. Use label_flip or backdoor."
+            )
+        check_cohort(self.members(setting), setting.clients)
+        return super().resolve(setting).replace(clients_per_round=self.members(setting))
+
+    def working_copies(self, setting: Setting) -> int:
+        return 1
+
+    def bind(self, setting: Setting) -> Round[Rule]:
+        shape = (self.kernel_side(setting), self.part_sizes(setting)[0])
+        return NtkFlRound(setting.clients, self, setting.trainer, setting.attack, *shape)
+
+
+class NtkFlRound(KernelRound[NtkFl]):
+    def init(self, key: Array, federation: Federation) -> State:
+        return State(jnp.zeros((), jnp.int32), {}, {"model": self.initial_model(key, federation)})
+
+    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        ids = sample_cohort(key, state.round, self.clients, self.rule.clients_per_round or 1)
+        everyone = jnp.ones(len(ids), bool)
+        evolve = self.evolver(key, state.round, federation)
+        model, chosen = evolve(state.shared["model"], ids, everyone, everyone)
+        weights = (len(ids), self.rule.batches * payload(self.trainer.model.shapes["params"]))
+        samples = self.samples_used(federation.train)[ids].sum()
+        traffic = Traffic.of([weights, *self.jacobian_traffic(len(ids), samples)])
+        return State(state.round + 1, {}, {"model": model}), {
+            "bytes_sent": traffic,
+            "best_step": chosen,
+        }
+
+    def global_model(self, state: State) -> Variables:
+        return dict(state.shared["model"])

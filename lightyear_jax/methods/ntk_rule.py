@@ -1,0 +1,193 @@
+"""What NTK-DFL and NTK-FL share: pooling clients' samples, and evolving a model on them."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError, human_bytes
+from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.options import declared, option
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.kernels import evolution
+from lightyear_jax.kernels.network_function import Network
+from lightyear_jax.kernels.ntk import Backend
+from lightyear_jax.kernels.structured import DEFAULT_MEMORY
+from lightyear_jax.methods.compressed_jacobians import JacobianCodec
+from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.network.compression import sparse_bits
+from lightyear_jax.training.options import TrainOptions
+
+MAX_KERNEL_SIDE = 46_000  # its entries must be countable in 32 bits
+
+
+class NtkRule(Rule):
+    """The options of a method that trains by kernel evolution. η is `train.lr`."""
+
+    train_defaults: ClassVar[Mapping[str, Any]] = {"lr": 0.01, "lr_decay": math.exp(-0.07)}
+    ignored_train_keys: ClassVar[frozenset[str]] = frozenset(declared(TrainOptions)) - {
+        "lr",
+        "lr_decay",
+    }
+
+    steps: tuple[int, ...] = option(evolution.STEPS, "the candidates for t", ge=1, le=1_000_000)
+    loss: evolution.Loss = option("cross_entropy", "the loss that the outputs descend")
+    solver: evolution.Solver = option(
+        "auto", "chebyshev for cross_entropy; eigh or expm for squared"
+    )
+    tolerance: float = option(
+        evolution.TOLERANCE, "relative error of a chebyshev step", ge=1e-6, lt=1
+    )
+    backend: Backend = option("auto", "how the kernel is computed")
+    batches: int = option(1, "Jacobian batching: evolve on this many parts in turn", ge=1)
+    subsample: int = option(1, "use one in this many samples a round", ge=1)
+    projection: int | None = option(None, "project the inputs to this many dimensions", ge=1)
+    top_k: float | None = option(None, "share of each Jacobian tensor that is sent", gt=0, le=1)
+    bits: int | None = option(None, "quantise each Jacobian tensor to this many bits", ge=1, le=24)
+
+    @property
+    def input_projection(self) -> int | None:
+        return self.projection
+
+    @property
+    def codec(self) -> JacobianCodec | None:
+        compressed = self.top_k is not None or self.bits is not None
+        return JacobianCodec(self.top_k, self.bits) if compressed else None
+
+    def members(self, setting: Setting) -> int:
+        """The most clients whose samples enter one kernel."""
+        raise NotImplementedError
+
+    def part_sizes(self, setting: Setting) -> list[int]:
+        """How many samples the largest members bring to one kernel."""
+        sizes = np.sort(setting.train_sizes)[::-1][: self.members(setting)]
+        return list(map(int, -(-sizes // (self.subsample * self.batches))))
+
+    def kernel_side(self, setting: Setting) -> int:
+        """N, rounded up so that partitions of about one size share their compiled round."""
+        parts = self.part_sizes(setting)
+        return min(-(-sum(parts) // 8) * 8, len(parts) * parts[0])
+
+    def client_memory(self, setting: Setting) -> int:
+        model, side = setting.trainer.model, self.kernel_side(setting)
+        weights, activations = trees.nbytes(model.shapes), side * model.activation_bytes
+        kernel = 4 * side**2 * (3 if self.loss == "cross_entropy" else 8)
+        if self.codec:
+            jacobians = 3 * weights * max(side, self.part_sizes(setting)[0] * model.classes)
+        elif self.backend == "neural_tangents":
+            jacobians = 4 * (side * model.classes) ** 2 + activations * model.classes
+        else:
+            jacobians = min(DEFAULT_MEMORY, activations * model.classes)
+        return kernel + jacobians + activations + 2 * len(self.steps) * weights
+
+    def resolve(self, setting: Setting) -> Self:
+        if setting.segmentation:
+            raise InputError(
+                "NTK methods train classifiers, and the data has masks. Choose another."
+            )
+        evolution.check_settings(self.steps, self.loss, self.solver)
+        if self.codec and self.backend != "auto":
+            raise InputError("Compressed Jacobians are formed explicitly. Unset method.backend.")
+        if self.batches * self.subsample > setting.train_sizes.max():
+            raise InputError(
+                f"method.batches × method.subsample exceeds the {setting.train_sizes.max()} samples "
+                "of the largest client. Lower one of them."
+            )
+        side, needed = self.kernel_side(setting), self.client_memory(setting)
+        if side > MAX_KERNEL_SIDE or needed > setting.memory:
+            raise InputError(
+                f"A kernel over {side:,} samples of {self.members(setting)} clients needs about "
+                f"{human_bytes(needed)}. The budget is {human_bytes(setting.memory)}, and the limit "
+                f"{MAX_KERNEL_SIDE:,} samples. Lower data.samples_per_client or topology.degree, "
+                "or raise method.batches or method.subsample."
+            )
+        return self
+
+
+R = TypeVar("R", bound=NtkRule, covariant=True)
+
+
+class KernelRound(Round[R]):
+    """Steps 2 to 5 of NTK-DFL.
+
+    Attributes:
+      side: the rows of a kernel.
+      part: the most rows that one client brings to it.
+    """
+
+    side: int = struct.field(pytree_node=False)
+    part: int = struct.field(pytree_node=False)
+
+    def evolver(self, key: Array, round: Array, federation: Federation) -> Callable[..., Tree]:
+        """A function (variables, members, present, foreign) -> (new variables, the t's chosen).
+
+        `members` are the ids of the clients whose samples are pooled, `present` marks the real
+        ones, and `foreign` those whose Jacobians and labels cross the network.
+        """
+        rule, train = self.rule, federation.train
+        seeds = keys.per_client(keys.derive(key, "samples", round), federation.ids)
+        orders = federation.axis.map(
+            partial(keys.shuffled, capacity=train.capacity), seeds, train.size
+        )
+
+        def pooled(part: Array, members: Array, present: Array, foreign: Array) -> Tree:
+            places = part + rule.batches * jnp.arange(self.part)
+            used = present[:, None] & (places[None] < self.samples_used(train)[members, None])
+            first = jnp.argsort(~used.ravel())[: self.side]
+            sender, place = first // self.part, places[first % self.part]
+            client = members[sender]
+            row = orders[client, jnp.minimum(place, train.capacity - 1)]
+            x = trees.take(train.replace(x=None, y=None), 0).standardised(train.x[client, row])
+            y = train.y[client, row].astype(jnp.int32)
+            poisoned = self.attack.poison(x, y, self.trainer.model.classes)
+            x, y = trees.where(foreign[sender] & federation.attackers[client], poisoned, (x, y))
+            return x, y, used.ravel()[first], sender
+
+        def evolve(model: Variables, members: Array, present: Array, foreign: Array) -> Tree:
+            def on_part(model: Variables, part: Array) -> tuple[Variables, Array]:
+                x, y, real, sender = pooled(part, members, present, foreign)
+
+                def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:
+                    if rule.codec is None:
+                        return evolution.exact_tangent(network, params, x, rule.backend)
+                    return rule.codec.tangent(
+                        network, params, x, jnp.where(real, sender, -1), foreign, self.part
+                    )
+
+                model, info = evolution.evolve_along(
+                    *(tangent, self.trainer.model, model, x, y, real),
+                    *(
+                        self.trainer.learning_rate(round),
+                        rule.steps,
+                        rule.loss,
+                        rule.solver,
+                        rule.tolerance,
+                    ),
+                )
+                return model, info["best_step"]
+
+            return lax.scan(on_part, model, jnp.arange(rule.batches))
+
+        return evolve
+
+    def samples_used(self, train: Samples) -> Array:
+        """[clients]: how many samples each brings to a round."""
+        return -(-train.size // self.rule.subsample)
+
+    def jacobian_traffic(self, links: Array | int, samples: Array) -> list[tuple[Array | int, int]]:
+        """Each sample's Jacobian, outputs and label, and over each link the quantiser's ranges."""
+        rule, model = self.rule, self.trainer.model
+        sizes = [
+            leaf.size
+            for leaf in jax.tree.leaves(jax.eval_shape(trees.floats, model.shapes["params"]))
+        ]
+        bits = sum(sparse_bits(model.classes * size, rule.top_k, rule.bits or 32) for size in sizes)
+        ranges = 8 * len(sizes) * rule.batches if rule.bits else 0
+        return [(samples, -(-bits // 8) + 4 * model.classes + 4), (links, ranges)]

@@ -1,0 +1,200 @@
+"""The peer round: train, corrupt, exchange, and let a rule score, select and aggregate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.mapping import ClientAxis
+from lightyear_jax.core.method import Info, State
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods.client import Client, train_and_poison
+from lightyear_jax.methods.rule import Round, Rule, Setting, SharingRule
+from lightyear_jax.network.exchange import Exchange
+from lightyear_jax.network.traffic import Traffic, payload
+from lightyear_jax.training.trainer import Trainer
+
+Scorer = Callable[[Variables], Array]
+
+
+class Peer(struct.PyTreeNode):
+    """One client, just trained, as it decides whom to average with.
+
+    Attributes:
+      round, rounds: this round's number, from 0, and how many are planned.
+      model, start: its variables after and before this round's training.
+      size: its number of training samples.
+      present: [degree], true for the slots that hold a neighbour.
+      sizes, degrees, honest: [degree] facts about them. Only a control may read `honest`.
+    """
+
+    round: Array
+    rounds: Array
+    trainer: Trainer
+    model: Variables
+    start: Variables
+    memory: Tree
+    validation: Samples
+    size: Array
+    present: Array
+    sizes: Array
+    degrees: Array
+    honest: Array
+
+    def loss(self, model: Variables) -> Array:
+        """A model's mean loss on this client's validation split."""
+        return self.trainer.loss(model, self.validation)
+
+    def metropolis_weights(self) -> Array:
+        """[degree]: 1 / (1 + max(d_i, d_j))."""
+        return self.present / (1 + jnp.maximum(self.present.sum(), self.degrees))
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Every peer, as a stack, and what they sent each other."""
+
+    peers: Peer
+    exchange: Exchange
+
+    def each(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
+        """`fn(peer, ...)` for each peer and its rows of `stacks`."""
+        return self.exchange.axis.map(fn, self.peers, *stacks)
+
+    def scores(self, scorer: Callable[[Peer], Scorer], among: Array | None = None) -> Array:
+        """[clients, degree]. Collections that were not sent are the scoring peer's own."""
+
+        def on_full_models(peer: Peer) -> Scorer:
+            score = scorer(peer)
+            return lambda sent: score(trees.merge(sent, peer.model))
+
+        return self.exchange.scores(on_full_models, self.peers, among)
+
+
+class PeerRule(SharingRule):
+    """θ_i ← θ_i + Σ_j w_ij (θ_j − θ_i). A rule gives the weights, from a score of each neighbour.
+
+    Attributes:
+      selective: whether the run records who accepted whom.
+    """
+
+    uses_graph: ClassVar[bool] = True
+    selective: ClassVar[bool] = True
+
+    same_init: bool = option(True, "all clients start from the same weights")
+
+    def new_memory(self, key: Array, model: Variables) -> Tree:
+        """What a client keeps between rounds, beside its model and optimiser state."""
+        return None
+
+    def train(self, client: Client) -> Client:
+        return client.fit()
+
+    def scorer(self, peer: Peer) -> Scorer:
+        """A function from a neighbour's variables to one number."""
+        return lambda theirs: jnp.zeros(())
+
+    def weigh(self, peer: Peer, scores: Array) -> Array:
+        """[degree] weights from [degree] scores. Empty slots score NaN. Zero rejects."""
+        raise NotImplementedError
+
+    def outgoing(self, start: Tree, trained: Tree) -> Tree:
+        """The stack that honest clients would send, from stacks of float variables."""
+        return trained
+
+    def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
+        """The stack of messages, as their receivers decode them."""
+        return sent
+
+    def message_bytes(self, shared: Variables) -> int:
+        return payload(shared)
+
+    def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
+        """The new stack of shared float variables, and the [clients, degree] weights and scores."""
+        scores = gathering.scores(self.scorer)
+        weights = gathering.each(self.weigh, scores).astype(jnp.float32)
+        own = self.shared_floats(gathering.peers.model)
+        return gathering.exchange.mix(own, weights), weights, scores
+
+    def shared_floats(self, variables: Variables) -> Tree:
+        return trees.floats(self.shared_part(variables))
+
+    def global_model(self, mean: Callable[[Tree], Tree], per_client: dict[str, Tree]) -> Variables:
+        """One model for the federation. `mean` averages a stack over the real clients."""
+        return dict(mean(per_client["model"]))
+
+    def bind(self, setting: Setting) -> Round[Rule]:
+        return PeerRound(setting.clients, self, setting.trainer, setting.attack)
+
+
+class PeerRound(Round[PeerRule]):
+    def init(self, key: Array, federation: Federation) -> State:
+        def equip(key: Array, model: Variables) -> dict[str, Tree]:
+            memory = self.rule.new_memory(key, model)
+            return {"optimizer": self.trainer.new_optimizer(model), "memory": memory}
+
+        models = self.initial_models(key, federation, self.rule.same_init)
+        seeds = keys.per_client(keys.derive(key, "memory"), federation.ids)
+        per_client = {"model": models, **federation.axis.map(equip, seeds, models)}
+        return State(jnp.zeros((), jnp.int32), per_client, {})
+
+    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        rule, axis = self.rule, federation.axis
+        start = state.per_client["model"]
+
+        def train(key: Array, own: dict[str, Tree], samples: Samples, attacks: Array) -> Tree:
+            client = Client(key, state.round, federation.rounds, self.trainer, samples, **own)
+            client, poisoned = train_and_poison(rule.train, client, self.attack, attacks)
+            return {name: getattr(client, name) for name in own}, poisoned
+
+        def seeds(purpose: str) -> Array:
+            return keys.per_client(keys.derive(key, purpose, state.round), federation.ids)
+
+        trained, poisoned = axis.map(
+            train, seeds("train"), state.per_client, federation.train, federation.attackers
+        )
+        if federation.graph is None:
+            return State(state.round + 1, trained, {}), {"bytes_sent": Traffic.of([(0, 0)])}
+
+        before, after = (rule.shared_floats(m) for m in (start, poisoned or trained["model"]))
+        sent = self.attack.corrupt(
+            self.trainer.model,
+            axis,
+            seeds("attack"),
+            before,
+            rule.outgoing(before, after),
+            federation.attackers,
+            federation.honest,
+        )
+        neighbours, mask = federation.graph.at(state.round)
+        exchange = Exchange(axis, rule.encode(sent, axis), neighbours, mask)
+        common = (state.round, federation.rounds, self.trainer)
+        peers = Peer(
+            *trees.repeat(common, len(federation.ids)),
+            model=trained["model"],
+            start=start,
+            memory=trained["memory"],
+            validation=federation.validation,
+            size=federation.train.size,
+            present=mask,
+            sizes=federation.train.size[neighbours],
+            degrees=mask.sum(1)[neighbours],
+            honest=federation.honest[neighbours],
+        )
+        mixed, weights, scores = rule.combine(Gathering(peers, exchange))
+
+        size = rule.message_bytes(rule.shared_part(self.trainer.model.shapes))
+        info: Info = {"bytes_sent": Traffic.of([(mask.sum(), size)])}
+        if rule.selective:
+            info |= {"neighbours": neighbours, "accepted": mask & (weights != 0), "scores": scores}
+        per_client = {**trained, "model": trees.merge(mixed, trained["model"])}
+        return State(state.round + 1, per_client, {}), info
+
+    def global_model(self, state: State) -> Variables:
+        return self.rule.global_model(self.mean_model, state.per_client)

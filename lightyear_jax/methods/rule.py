@@ -1,0 +1,124 @@
+"""A rule is a method's `[method]` table: its options, and what it needs of the run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.federation import Federation
+from lightyear_jax.core.method import Method
+from lightyear_jax.core.options import Options, option
+from lightyear_jax.core.trees import Variables
+from lightyear_jax.data.dataset import Rows
+from lightyear_jax.network.attacks import Attack
+from lightyear_jax.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is known of a run before anything compiles.
+
+    Attributes:
+      degree: the most neighbours that any client has; for a server, `topology.degree`.
+      attackers: how many clients attack.
+      memory: the bytes that a device may use.
+    """
+
+    trainer: Trainer
+    attack: Attack
+    train_sizes: Rows
+    validation_sizes: Rows
+    degree: int
+    attackers: int
+    segmentation: bool
+    memory: int
+
+    @property
+    def clients(self) -> int:
+        return len(self.train_sizes)
+
+
+class Rule(Options):
+    """The base of every method's options.
+
+    Attributes:
+      train_defaults: its own defaults for `[train]` keys.
+      ignored_train_keys: those that it never reads.
+      uses_total_rounds: whether a schedule depends on the length of the run.
+    """
+
+    train_defaults: ClassVar[Mapping[str, Any]] = {}
+    ignored_train_keys: ClassVar[frozenset[str]] = frozenset()
+    uses_total_rounds: ClassVar[bool] = False
+    uses_graph: ClassVar[bool] = False
+
+    @property
+    def needs_shared_validation(self) -> bool:
+        return False
+
+    @property
+    def input_projection(self) -> int | None:
+        return None
+
+    def resolve(self, setting: Setting) -> Self:
+        """Refuse a setting that the rule cannot serve, and fill in options that depend on it."""
+        return self
+
+    def bind(self, setting: Setting) -> "Round[Rule]":
+        raise NotImplementedError
+
+    def client_memory(self, setting: Setting) -> int:
+        """About how many bytes one client's work holds while it runs."""
+        trainer = setting.trainer
+        activations = trainer.model.activation_bytes * max(32, trainer.options.batch_size)
+        return 6 * trees.nbytes(trainer.model.shapes) + activations
+
+    def working_copies(self, setting: Setting) -> int:
+        """About how many models a round holds, beside its state."""
+        return 2 * setting.clients
+
+
+class SharingRule(Rule):
+    """A rule whose clients send their models."""
+
+    batch_stats: Literal["shared", "local"] = option(
+        "shared", "average BatchNorm statistics or not"
+    )
+
+    def shared_part(self, variables: Variables) -> Variables:
+        """The collections that are sent and averaged."""
+        return dict(variables) if self.batch_stats == "shared" else {"params": variables["params"]}
+
+
+R = TypeVar("R", bound=Rule, covariant=True)
+
+
+class Round(Method, Generic[R]):
+    """A rule, bound to a model, its training and an attack."""
+
+    rule: R
+    trainer: Trainer
+    attack: Attack
+
+    def initial_model(self, key: Array, federation: Federation) -> Variables:
+        model = self.trainer.model.init(keys.derive(key, "init"))
+        return dict(trees.merge(federation.pretrained, model))
+
+    def initial_models(self, key: Array, federation: Federation, same: bool) -> Variables:
+        """A padded stack of starting models."""
+        if same:
+            return dict(trees.repeat(self.initial_model(key, federation), len(federation.ids)))
+        seeds = keys.per_client(key, federation.ids)
+        return dict(federation.axis.map(lambda key: self.initial_model(key, federation), seeds))
+
+    def mean_model(self, stack: Variables) -> Variables:
+        """The mean of the real clients' rows of a padded stack."""
+        if not (leaves := jax.tree.leaves(stack)):
+            return stack
+        real = jnp.arange(len(leaves[0])) < self.clients
+        mean = trees.weighted_sum(trees.floats(stack), real / self.clients)
+        return dict(trees.merge(mean, trees.take(stack, 0)))

@@ -1,0 +1,1 @@
+"""Flax models, and adapters for the models that users bring."""

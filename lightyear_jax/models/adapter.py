@@ -1,0 +1,98 @@
+"""One interface over linen and NNX models."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.core import unfreeze
+from jax import Array
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.models.anatomy import Anatomy
+
+
+def mode_arguments(call: Callable[..., Any], train: bool) -> dict[str, bool]:
+    """The keywords by which `call` is told whether it is training."""
+    flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
+    accepted = inspect.signature(call).parameters
+    return {name: value for name, value in flags.items() if name in accepted}
+
+
+class Model:
+    """A network that maps float NHWC batches to logits, with its variables kept outside it."""
+
+    def __init__(self, input_shape: tuple[int, ...]) -> None:
+        self.input_shape = input_shape
+
+    def init(self, key: Array) -> Variables:
+        raise NotImplementedError
+
+    def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
+        """The outputs and the updated variables: in training mode with a key, else evaluating."""
+        raise NotImplementedError
+
+    def train(self, variables: Variables, x: Array, key: Array) -> tuple[Array, Variables]:
+        outputs, updated = self.forward(variables, x, key)
+        return as_logits(outputs), trees.merge(updated, variables)
+
+    def logits(self, variables: Variables, x: Array) -> Array:
+        return as_logits(self.forward(variables, x, None)[0])
+
+    @property
+    def example(self) -> jax.ShapeDtypeStruct:
+        """The shape of a batch of one image."""
+        return jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
+
+    @cached_property
+    def shapes(self) -> Variables:
+        return dict(jax.eval_shape(lambda: self.init(jax.random.key(0))))
+
+    @cached_property
+    def classes(self) -> int:
+        return int(jax.eval_shape(self.logits, self.shapes, self.example).shape[-1])
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        def outputs(params: Tree, rest: tuple[Variables, Array]) -> Array:
+            return self.logits({**rest[0], "params": params}, rest[1])
+
+        return Anatomy(outputs, self.shapes["params"], (self.shapes, self.example))
+
+    @cached_property
+    def final_parameters(self) -> list[str]:
+        """The names of the final layer's parameters."""
+        return self.anatomy.parameters([self.anatomy.final_layer()])
+
+    @cached_property
+    def activation_bytes(self) -> int:
+        """An estimate of the memory that differentiating the model holds for one image."""
+        return trees.nbytes(self.example) + self.anatomy.program.activation_bytes()
+
+
+class LinenModel(Model):
+    def __init__(self, module: nn.Module, input_shape: tuple[int, ...]) -> None:
+        super().__init__(input_shape)
+        self.module = module
+
+    def init(self, key: Array) -> Variables:
+        mode = mode_arguments(self.module.__call__, train=False)
+        variables = self.module.init(key, jnp.zeros(self.example.shape), **mode)
+        return dict(unfreeze(nn.meta.unbox(variables)))
+
+    def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
+        mode: dict[str, Any] = mode_arguments(self.module.__call__, train=key is not None)
+        buffers = [name for name in variables if name != "params"]
+        outputs, updated = self.module.apply(variables, x, rngs=key, mutable=buffers, **mode)
+        return outputs, {**variables, **updated}
+
+
+def as_logits(outputs: Array) -> Array:
+    outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+    if outputs.shape[-1] == 1:  # one sigmoid logit z is the softmax of (0, z)
+        return jnp.concatenate([jnp.zeros_like(outputs), outputs], axis=-1)
+    return outputs

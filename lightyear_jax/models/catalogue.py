@@ -1,0 +1,101 @@
+"""From a config's `[model]` table, or a user's object, to a `Model`."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from lightyear_jax.core import plugins
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.models.adapter import LinenModel, Model
+from lightyear_jax.models.cnn import CNN
+from lightyear_jax.models.densenet import DenseNet121
+from lightyear_jax.models.efficientnet import EfficientNetB0
+from lightyear_jax.models.mlp import MLP
+from lightyear_jax.models.projected import ProjectedModel
+from lightyear_jax.models.resnet import ResNet18, ResNet50
+from lightyear_jax.models.transunet import TransUNet
+from lightyear_jax.models.unet import UNet
+from lightyear_jax.models.vit import ViT
+
+MODELS: dict[str, type[nn.Module]] = {
+    "mlp": MLP,
+    "cnn": CNN,
+    "resnet18": ResNet18,
+    "resnet50": ResNet50,
+    "densenet121": DenseNet121,
+    "efficientnet_b0": EfficientNetB0,
+    "vit": ViT,
+    "unet": UNet,
+    "transunet": TransUNet,
+}
+
+# Compiled rounds are found again by the identity of their model, so equal requests share one.
+_built: dict[Any, Model] = {}
+
+
+def create(
+    source: Any,
+    options: Mapping[str, Any],
+    classes: int,
+    image: tuple[int, ...],
+    projection: int | None = None,
+) -> Model:
+    """The model of a linen or NNX module, or of a factory of one, for images of shape `image`."""
+
+    def build() -> Model:
+        if projection is None:
+            return _adapt(source, {"num_classes": classes, **options}, image)
+        return ProjectedModel(create(source, options, classes, (1, 1, projection)), image)
+
+    if not inspect.isfunction(source) and not inspect.isclass(source):
+        return build()  # an object can change under us
+    request = (source, repr(options), classes, image, projection)
+    if request not in _built:
+        _built[request] = build()
+    return _built[request]
+
+
+def is_module(source: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # slow to import, and loaded already if the model uses it
+    return isinstance(source, nn.Module) or (nnx is not None and isinstance(source, nnx.Module))
+
+
+def check_output(model: Model, classes: int, segmentation: bool) -> None:
+    """Refuse a model that does not give one logit a class, for each image or each pixel."""
+    with plugins.blame_user_code():
+        if not model.shapes.get("params"):
+            raise InputError("The model has no parameters to train. Choose another model.name.")
+        output = jax.eval_shape(lambda *a: model.forward(*a, None)[0], model.shapes, model.example)
+    wanted = (1, *(model.input_shape[:2] if segmentation else ()), classes)
+    found = getattr(output, "shape", type(output).__name__)
+    if found != wanted and (classes, found) != (2, (*wanted[:-1], 1)):
+        task, example = ("masks", "unet") if segmentation else ("class labels", "cnn")
+        raise InputError(
+            f"The data has {task}, so one image must give logits of shape {wanted}, but the model "
+            f"gives {found}. Choose a model for this task, such as model.name = {example}."
+        )
+
+
+def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Model:
+    if isinstance(source, nn.Module):
+        return LinenModel(source, image)
+    if is_module(source):
+        from lightyear_jax.models.nnx_adapter import NnxModel, copier
+
+        return NnxModel(copier(source), image)
+    if not callable(source):
+        raise InputError(
+            f"A model must be a Flax linen or NNX module, not {type(source).__name__}. "
+            "Pass one, or return one from the factory."
+        )
+    factory: Callable[..., Any] = partial(plugins.call, source, section="model")
+    if "rngs" in inspect.signature(source).parameters:
+        from lightyear_jax.models.nnx_adapter import NnxModel
+
+        return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)
+    return _adapt(factory(arguments), arguments, image)

@@ -1,0 +1,1 @@
+"""What travels between clients: topologies, attacks, compression and bytes sent."""

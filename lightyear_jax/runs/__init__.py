@@ -1,0 +1,1 @@
+"""Configs, the runner, checkpoints, sweeps and reports: the only code that writes results."""

@@ -1,0 +1,157 @@
+"""Orbax checkpoints that appear whole or not at all, and are verified before they are read."""
+
+import json
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from lightyear_jax.core import host, trees
+from lightyear_jax.core.errors import warn
+from lightyear_jax.core.mapping import ClientAxis
+from lightyear_jax.core.method import Method, State
+from lightyear_jax.core.trees import Variables
+from lightyear_jax.runs import devices
+
+
+class Checkpoints:
+    """`checkpoints/ROUND/`: Orbax's `arrays/`, and an `index.json` of checksums and model leaves."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "checkpoints"
+
+    def save(self, method: Method, state: State, global_model: Variables, keep: int) -> None:
+        partial = self.folder / "partial"
+        if devices.is_leader():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        devices.largest(0)
+        arrays = trees.named_leaves({"state": state, "global_model": global_model})
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(
+                    partial.absolute() / "arrays", {k: a for k, a in arrays.items() if a.size}
+                )
+            if devices.is_leader():
+                self._publish(partial, method, state, keep)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(
+                getattr(error, "errno", None), _reason(error), str(self.folder)
+            ) from error
+        devices.largest(0)
+
+    def restore(self, shapes: State, axis: ClientAxis, latest: int) -> State | None:
+        """The newest intact state of round `latest` or before, laid out for `axis`."""
+        path = next(self.intact(latest), None)
+        if path is None:
+            return None
+
+        def target(name: str, leaf: Any) -> jax.ShapeDtypeStruct:
+            sharding = axis.sharded if name.startswith("state/per_client") else axis.replicated
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        targets = {
+            name: target(name, leaf) for name, leaf in trees.named_leaves({"state": shapes}).items()
+        }
+        stored = read_arrays(path, targets)
+        return jax.tree.structure(shapes).unflatten(stored[name] for name in targets)  # type: ignore[no-any-return]
+
+    def intact(self, latest: int) -> Iterator[Path]:
+        """The sound checkpoints of round `latest` or before, newest first."""
+        for path in reversed(self.paths()):
+            if int(path.name) > latest:
+                continue
+            try:
+                sound = index_of(path)["checksums"] == _checksums(path / "arrays")
+            except (OSError, ValueError, KeyError, TypeError):
+                sound = False
+            if sound:
+                yield path
+            else:
+                warn(f"The checkpoint {path} is damaged, so the run goes back to before it.")
+
+    def paths(self) -> list[Path]:
+        found = (path for path in self.folder.glob("*") if path.name.isdecimal())
+        return sorted(found, key=lambda path: int(path.name))
+
+    def discard_after(self, round: int) -> None:
+        for path in self.paths():
+            if int(path.name) > round:
+                self._discard(path)
+
+    def _publish(self, partial: Path, method: Method, state: State, keep: int) -> None:
+        names = jax.tree.structure(state).unflatten(trees.named_leaves({"state": state}))
+        common, own = map(trees.named_leaves, method.model_parts(names))
+        index = {
+            "common": common,
+            "own": own,
+            "checksums": _checksums(partial / "arrays", sync=True),
+        }
+        host.write_atomically(partial / "index.json", json.dumps(index))
+        partial.rename(self.folder / str(int(state.round)))
+        for old in self.paths()[:-keep]:
+            self._discard(old)
+
+    def _discard(self, path: Path) -> None:
+        """Renamed first, so that a half-deleted checkpoint is never taken for a damaged one."""
+        doomed = self.folder / "discarded"
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def index_of(path: Path) -> dict[str, Any]:
+    return dict(json.loads((path / "index.json").read_text()))
+
+
+def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    """The named arrays. Client axes are padded or cut to the targets', as device counts differ."""
+    import orbax.checkpoint as ocp
+
+    wanted = {name: target for name, target in targets.items() if target.size}
+    layouts = {
+        name: ocp.ArrayRestoreArgs(
+            sharding=t.sharding, global_shape=t.shape, dtype=t.dtype, strict=False
+        )
+        for name, t in wanted.items()
+    }
+    request = ocp.args.PyTreeRestore(wanted, restore_args=layouts, partial_restore=True)
+    with _checkpointer() as checkpointer:
+        stored = checkpointer.restore(path.absolute() / "arrays", args=request)
+    return {
+        name: stored[name] if t.size else jax.numpy.zeros(t.shape, t.dtype, device=t.sharding)
+        for name, t in targets.items()
+    }
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    # Weights hardly compress, and trying takes most of a save's time.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+def _checksums(folder: Path, sync: bool = False) -> dict[str, int]:
+    checksums = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            checksum = 0
+            while block := file.read(2**22):
+                checksum = zlib.crc32(block, checksum)
+            if sync:
+                os.fsync(file.fileno())
+        checksums[path.relative_to(folder).as_posix()] = checksum
+    return checksums
+
+
+def _reason(error: Exception) -> str:
+    for known in ("No space left on device", "Disk quota exceeded", "File too large"):
+        if known in str(error):
+            return known
+    return getattr(error, "strerror", None) or str(error).splitlines()[0]

@@ -1,0 +1,88 @@
+"""A run's compiled programs. Runs that differ only in traced values share them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from lightyear_jax.core import plugins
+from lightyear_jax.core.federation import Federation
+from lightyear_jax.core.method import Info, Method, State
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.data.client_arrays import place
+
+
+class Programs:
+    """A method bound to its federation and seed, compiled ahead of use so that timings are pure."""
+
+    def __init__(self, method: Method, federation: Federation, seed: int) -> None:
+        def on_devices(value: Any) -> Array:
+            array = np.asarray(value)
+            return place(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)), axis.replicated)
+
+        axis = federation.axis
+        self.federation = federation
+        self.method = jax.tree.map(on_devices, method)
+        self._seed = on_devices(np.uint32(seed))
+        self._layout = State(axis.replicated, axis.sharded, axis.replicated)  # type: ignore[arg-type]
+
+    def init(self) -> State:
+        arguments = (self.method, self._seed, self.federation)
+        return compile_for(_init, arguments, self._layout)(*arguments)  # type: ignore[no-any-return]
+
+    def compiled_step(self, state: State) -> Any:
+        arguments = (self.method, self._seed, state, self.federation)
+        return compile_for(_step, arguments, (self._layout, self.federation.axis.replicated), (2,))
+
+    def stepper(self, state: State) -> Callable[[State], tuple[State, Info]]:
+        """The round. It consumes the state that it is given."""
+        step = self.compiled_step(state)
+        return lambda state: step(self.method, self._seed, state, self.federation)
+
+    def read(self, fn: Callable[..., Tree], state: State, *static: Any) -> Tree:
+        """`fn(*static, method, state, federation)`, compiled, with its result on every device."""
+        arguments = (self.method, state, self.federation)
+        return compile_for(fn, arguments, self.federation.axis.replicated, static=static)(
+            *arguments
+        )
+
+    def global_model(self, state: State) -> Variables:
+        return dict(self.read(_global_model, state))
+
+
+def compile_for(
+    fn: Callable[..., Tree],
+    arguments: tuple[Tree, ...],
+    shardings: Tree,
+    donated: tuple[int, ...] = (),
+    static: tuple[Any, ...] = (),
+) -> Any:
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves)
+    return _compile(fn, structure, shapes, shardings, donated, static)
+
+
+@functools.lru_cache(maxsize=96)
+def _compile(
+    fn: Callable[..., Tree], structure: Any, shapes: Any, shardings: Tree, donated: Any, static: Any
+) -> Any:
+    jitted = jax.jit(
+        functools.partial(fn, *static), out_shardings=shardings, donate_argnums=donated
+    )
+    with plugins.blame_user_code():
+        return jitted.lower(*structure.unflatten(shapes)).compile()
+
+
+def _init(method: Method, seed: Array, federation: Federation) -> State:
+    return method.init(jax.random.key(seed), federation)
+
+
+def _step(method: Method, seed: Array, state: State, federation: Federation) -> tuple[State, Info]:
+    return method.step(jax.random.key(seed), state, federation)
+
+
+def _global_model(method: Method, state: State, federation: Federation) -> Variables:
+    return method.global_model(state)

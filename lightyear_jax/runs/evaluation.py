@@ -1,0 +1,140 @@
+"""Scoring a state. A score that does not exist is None, with a reason."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.method import State
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.methods.rule import Round, Rule
+from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.experiment import Experiment
+from lightyear_jax.training import metrics
+
+
+def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[str, Any]:
+    """The scores of a round, and `diverged` if an honest client's model or output is not finite."""
+    options, clients = experiment.config.eval, experiment.method.clients
+    names = tuple(dict.fromkeys([options.metric, *options.also]))
+    own, overall = jax.device_get(programs.read(_scores, state, names))
+    own = trees.take(own, slice(clients))
+    honest = ~np.isin(np.arange(clients), experiment.attackers)
+
+    def over(group: Rows, values: Rows, reduce: Any = np.mean) -> float | None:
+        scored = values[group & ~np.isnan(values)].astype(float)
+        return float(reduce(scored)) if len(scored) and own["finite"][group].all() else None
+
+    line: dict[str, Any] = {}
+    for index, name in enumerate(names):
+        test, validation = own["test"][index], own["validation"][index]
+        scores = {
+            "per_client": [_number(score) for score in test],
+            "honest_mean": over(honest, test),
+            "honest_worst": over(honest, test, np.min),
+            "all_mean": over(np.ones(clients, bool), test),
+            "validation_mean": over(honest, validation),
+            "global": _number(overall[index]) if overall else None,
+        }
+        line |= {f"{name}_{key}" if index else key: score for key, score in scores.items()}
+    if measure := experiment.config.attack.measure_name:
+        line[measure] = over(honest, own["attack"])
+    return line if own["finite"][honest].all() else {**line, "diverged": True}
+
+
+def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, str]:
+    """Why each score that is None, or a list with a None, is so."""
+    assignment = experiment.arrays.assignment
+    reasons = {}
+    for key, value in scores.items():
+        if value is not None and not (isinstance(value, list) and None in value):
+            continue
+        name = "validation" if key.endswith("validation_mean") else "test"
+        sizes = [len(rows) for rows in getattr(assignment, name)]
+        causes = {
+            "the source has no test set": key.endswith("global")
+            and Role.TEST not in experiment.inputs.dataset.role,
+            "a model or its output is not finite": scores.get("diverged", False),
+            f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
+            "AUROC needs two classes in a split": "auroc"
+            in (key[:5], experiment.config.eval.metric),
+        }
+        found = [cause for cause, holds in causes.items() if holds]
+        reasons[key] = (
+            "; ".join(found) or "a model is not finite, or has no samples to be scored on"
+        )
+    return reasons
+
+
+def ranked_average(experiment: Experiment, programs: Programs, state: State) -> dict[str, Any]:
+    """The score of the mean of n clients' models, for each n from 1, in three orders.
+
+    Clients are ranked on one half of the source's test set, and the means scored on the other.
+    """
+    curves = jax.device_get(programs.read(_ranked, state, experiment.config.eval.metric))
+    return {order: [_number(score) for score in curve] for order, curve in curves.items()}
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def _scores(
+    names: tuple[str, ...], method: Round[Rule], state: State, federation: Federation
+) -> Tree:
+    logits = method.trainer.model.logits
+    common, own = method.model_parts(state)
+
+    def of_client(own: Variables, test: Samples, validation: Samples) -> dict[str, Any]:
+        predict = partial(logits, {**common, **own})
+        tested = [metrics.score(name, predict, test) for name in names]
+        validated = [metrics.score(name, predict, validation) for name in names]
+        finite = common_is_finite & trees.is_finite(own) & tested[0][1] & validated[0][1]
+        scores: dict[str, Any] = {
+            split: [jnp.where(finite, score, jnp.nan) for score, _ in results]
+            for split, results in {"test": tested, "validation": validated}.items()
+        }
+        if method.attack.measure_name:
+            scores["attack"] = method.attack.measure(predict, federation.global_test or test)
+        return {**scores, "finite": finite}
+
+    common_is_finite = trees.is_finite(common)
+    per_client = federation.axis.map(of_client, own, federation.test, federation.validation)
+    if (test := federation.global_test) is None:
+        return per_client, None
+    model = method.global_model(state)
+    overall = [metrics.score(name, partial(logits, model), test)[0] for name in names]
+    return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]
+
+
+def _ranked(metric: str, method: Round[Rule], state: State, federation: Federation) -> Tree:
+    test = federation.global_test
+    assert test is not None
+    rng = keys.host_rng(0, "ranked_average")
+    ranking, scoring = (
+        test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(len(rows)))
+        for rows in np.array_split(rng.permutation(test.capacity), 2)
+    )
+    models = method.client_models(state)
+
+    def score(samples: Samples, model: Variables) -> Array:
+        return metrics.score(metric, partial(method.trainer.model.logits, model), samples)[0]
+
+    def curve(order: Array) -> Array:
+        def include(total: Tree, n: Array) -> tuple[Tree, Array]:
+            model = trees.take(models, order[n])
+            total = trees.add(total, trees.floats(model))
+            return total, score(scoring, trees.merge(trees.scale(total, 1 / (n + 1)), model))
+
+        nothing = trees.zeros_like(trees.floats(trees.take(models, 0)))
+        return lax.scan(include, nothing, jnp.arange(method.clients))[1]
+
+    best_first = jnp.argsort(-federation.axis.map(partial(score, ranking), models))
+    orders = jnp.stack([best_first, jnp.asarray(rng.permutation(method.clients)), best_first[::-1]])
+    return dict(zip(["best_first", "random", "worst_first"], lax.map(curve, orders), strict=True))

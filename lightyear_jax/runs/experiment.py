@@ -1,0 +1,213 @@
+"""Everything that a run needs, checked on the host before anything compiles."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from lightyear_jax.core import plugins, trees
+from lightyear_jax.core.errors import InputError, human_bytes
+from lightyear_jax.core.federation import Federation, Graph
+from lightyear_jax.core.keys import host_rng
+from lightyear_jax.core.mapping import AXIS, ClientAxis
+from lightyear_jax.core.method import Method, State
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.data import shared_validation, splits
+from lightyear_jax.data.client_arrays import ClientArrays, place
+from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.models import catalogue, pretrained
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.mlp import MLP
+from lightyear_jax.network import topology
+from lightyear_jax.network.attacks import Attack
+from lightyear_jax.runs import config as configs
+from lightyear_jax.runs import devices, inputs
+from lightyear_jax.runs.config import Config
+from lightyear_jax.runs.inputs import Inputs
+from lightyear_jax.runs.settings import Source
+from lightyear_jax.training.trainer import Trainer
+
+_RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
+
+
+class Footprint(NamedTuple):
+    """Estimated bytes: on one device, in all of this process, and of one checkpoint."""
+
+    device: int
+    process: int
+    checkpoint: int
+
+
+@dataclass(frozen=True)
+class Experiment:
+    inputs: Inputs
+    method: Round[Rule]
+    arrays: ClientArrays
+    attackers: Rows
+    graph: tuple[Rows, Rows] | None
+    shared_validation: tuple[Rows, Rows] | None
+    pretrained: Tree
+    footprint: Footprint
+
+    @property
+    def config(self) -> Config:
+        return self.inputs.config
+
+    def federation(self) -> Federation:
+        """Put the data on the devices."""
+        arrays, dataset = self.arrays, self.inputs.dataset
+        axis, clients = arrays.axis, self.method.clients
+        test = dataset.rows(Role.TEST)
+        graph = None
+        if self.graph is not None:
+            ghosts = [(0, 0), (0, axis.padded(clients) - clients), (0, 0)]
+            by_client = NamedSharding(axis.mesh, PartitionSpec(None, AXIS))
+            graph = Graph(*(place(np.pad(table, ghosts), by_client) for table in self.graph))
+        return Federation(
+            train=arrays.split(Role.TRAIN),
+            validation=arrays.split(Role.VALIDATION),
+            test=arrays.split(Role.TEST),
+            shared_validation=self.shared_validation and arrays.shared(*self.shared_validation),
+            global_test=arrays.shared(dataset.x[test], dataset.y[test]) if len(test) else None,
+            graph=graph,
+            attackers=arrays.per_client(np.isin(np.arange(clients), self.attackers)),
+            rounds=place(np.asarray(self.config.run.rounds, np.int32), axis.replicated),
+            pretrained=jax.tree.map(lambda array: place(array, axis.replicated), self.pretrained),
+            clients=clients,
+            axis=axis,
+        )
+
+
+def build(
+    config: Source, *, model: Any = None, data: Any = None, method: Any = None
+) -> tuple[Method, Federation]:
+    """The method and federation that `run` would use, for a loop of your own.
+
+    >>> method, federation = build({"method": {"name": "dfedavg"}})
+    >>> key = jax.random.key(0)
+    >>> state, info = jax.jit(method.step)(key, method.init(key, federation), federation)
+    """
+    experiment = prepare(inputs.load(configs.load(config, model=model, data=data, method=method)))
+    return experiment.method, experiment.federation()
+
+
+def prepare(loaded: Inputs) -> Experiment:
+    config, dataset = loaded.config, loaded.dataset
+    seed, clients = config.run.seed, config.data.clients
+    mesh = devices.mesh_for(config.compute)
+    attackers = _attackers(config)
+    assignment = splits.assign(dataset, config.data, seed)
+    graph = None
+    if config.rule.uses_graph:
+        graph = topology.draw(config.topology, clients, config.run.rounds, seed)
+    model = create_model(config, len(dataset.classes), dataset.x.shape[1:])
+    catalogue.check_output(model, len(dataset.classes), dataset.segmentation)
+    config.attack.check(model)
+    train = config.train
+    # A coefficient of zero becomes None, so that its optimiser stage and state vanish.
+    momentum = None if "momentum" in train.unused else train.momentum or None
+    train = train.replace(momentum=momentum, weight_decay=train.weight_decay or None)
+    setting = Setting(
+        trainer=Trainer(train, model, devices.on_cpu(config.compute)),
+        attack=config.attack,
+        train_sizes=np.array([len(rows) for rows in assignment.train]),
+        validation_sizes=np.array([len(rows) for rows in assignment.validation]),
+        degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
+        attackers=len(attackers),
+        segmentation=dataset.segmentation,
+        memory=devices.memory_budget(config.compute, mesh),
+    )
+    with plugins.blame_user_code():
+        rule = config.rule.resolve(setting)
+        method = rule.bind(setting)
+    shared = None
+    if rule.needs_shared_validation:
+        shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
+    if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
+        raise InputError(
+            "eval.ranked_average needs the source's test set, and it has none. Unset it."
+        )
+    weights = None
+    if config.model.pretrained:
+        file = pretrained.locate(config.model.pretrained)
+        weights = pretrained.read(file, config.model.name, model.shapes)
+    arrays = ClientArrays(dataset, assignment, config.data, train.class_weights, ClientAxis(mesh))
+    chunk, footprint = _plan_memory(method, setting, arrays)
+    arrays = dataclasses.replace(arrays, axis=ClientAxis(mesh, chunk))
+    _ = arrays.statistics  # refuses a wrong data.mean or data.std
+    return Experiment(loaded, method, arrays, attackers, graph, shared, weights, footprint)
+
+
+def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
+    projection = config.rule.input_projection
+    if projection and config.model.name in catalogue.MODELS and config.model_source is not MLP:
+        raise InputError(
+            f"method.projection turns images into vectors, which {config.model.name} cannot read. "
+            "Use the mlp, or unset it."
+        )
+    return catalogue.create(config.model_source, config.model_options, classes, image, projection)
+
+
+def state_shapes(method: Method, axis: ClientAxis) -> State:
+    """The state's shapes, from a federation without data."""
+    nothing: Any = None
+    hollow = Federation(*[nothing] * 9, clients=method.clients, axis=axis)
+    with plugins.blame_user_code():
+        return jax.eval_shape(lambda: method.init(jax.random.key(0), hollow))  # type: ignore[no-any-return]
+
+
+def _attackers(config: Config) -> Rows:
+    """Their ids. A larger count adds to the same attackers, so counts compare fairly."""
+    chosen, clients = config.attack_choice.clients, config.data.clients
+    if isinstance(chosen, tuple) and (
+        len(set(chosen)) < len(chosen) or max(chosen, default=0) >= clients
+    ):
+        raise InputError(
+            f"attack.clients = {list(chosen)} is not valid. Give distinct ids from 0 to {clients - 1}."
+        )
+    count = len(chosen) if isinstance(chosen, tuple) else chosen
+    if count >= clients:
+        raise InputError(
+            f"attack.clients makes {count} of {clients} clients attack, which leaves no honest one "
+            f"to score. Lower it to {clients - 1} or fewer."
+        )
+    if isinstance(chosen, tuple):
+        return np.sort(np.array(chosen, int))
+    return np.sort(host_rng(config.run.seed, "attackers").permutation(clients)[:count])
+
+
+def _plan_memory(
+    method: Round[Rule], setting: Setting, arrays: ClientArrays
+) -> tuple[int, Footprint]:
+    """How many clients a device works on at once, and the memory that the run then takes."""
+    axis, dataset = arrays.axis, arrays.dataset
+    state = state_shapes(method, axis)
+    attack_copies = 0 if type(setting.attack) is Attack else 1
+    copies = method.rule.working_copies(setting) * (1 + attack_copies / 2)
+    stacks = trees.nbytes(state.per_client) + copies * trees.nbytes(setting.trainer.model.shapes)
+    test_bytes = len(dataset.rows(Role.TEST)) * dataset.x[0].nbytes
+    held = (
+        int((stacks + arrays.nbytes) / axis.mesh.size) + 2 * trees.nbytes(state.shared) + test_bytes
+    )
+    working = method.rule.client_memory(setting)
+    if held + working > setting.memory:
+        raise InputError(
+            f"The run needs about {human_bytes(held + working)} a device: "
+            f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in all, "
+            f"and {human_bytes(working)} to train one. The budget is {human_bytes(setting.memory)}. "
+            "Lower data.clients, data.samples_per_client, data.size, train.batch_size or the "
+            "model's size; use more devices; or raise compute.memory."
+        )
+    chunk = 1
+    if not setting.trainer.on_cpu:
+        local = axis.padded(setting.clients) // axis.mesh.size
+        passes = -(-local // max(1, (setting.memory - held) // (2 * working)))
+        chunk = -(-local // passes)
+    device = held + chunk * working
+    in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
+    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + in_process
+    return chunk, Footprint(device, process, trees.nbytes((state, setting.trainer.model.shapes)))

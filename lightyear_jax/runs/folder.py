@@ -1,0 +1,150 @@
+"""A run's folder: its records, its lock, and whether a config may continue it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from lightyear_jax.core import host
+from lightyear_jax.core.errors import InputError
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_LOGS = ("metrics.jsonl", "diagnostics.jsonl")
+_LOCK = ".lock"
+
+
+class RunFolder:
+    """`run.json` marks the folder as a run, and says which. It is written first, and only once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    @property
+    def description(self) -> Record | None:
+        return read_versioned(self.path / "run.json")
+
+    @property
+    def summary(self) -> Record | None:
+        """Present only while the run is finished."""
+        return read_versioned(self.path / "summary.json")
+
+    @property
+    def metrics(self) -> list[Record]:
+        return self._lines("metrics.jsonl")
+
+    @property
+    def diagnostics(self) -> list[Record]:
+        return self._lines("diagnostics.jsonl")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The operating system drops the lock if the process dies."""
+        claim(self.path, "run.json", "run")
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is running in {self.path}. Wait for it, or choose another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check_continues(self, identity: Record, rounds: int) -> None:
+        """Refuse a run that is not the one stored here."""
+        if (description := self.description) is None:
+            return
+        stored = description["identity"]
+        changes = [
+            f"\n  {key}: {stored.get(key, 'unset')} -> {identity.get(key, 'unset')}"
+            for key in sorted(stored.keys() | identity.keys())
+            if stored.get(key) != identity.get(key)
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds another run. Choose another --out, or undo these changes:"
+                + "".join(changes)
+            )
+        if (done := len(self.metrics)) > rounds:
+            raise InputError(
+                f"{self.path} holds {done} rounds already, more than rounds = {rounds}. "
+                "Raise rounds, or choose another --out."
+            )
+
+    def begin(self, description: Record, config: str, round: int) -> None:
+        """Make the folder say that the run stands after `round`."""
+        if self.description is None:
+            self._write("run.json", description)
+        for leftover in self.path.glob(".*.partial"):
+            leftover.unlink()
+        (self.path / "summary.json").unlink(missing_ok=True)
+        host.write_atomically(self.path / "config.toml", config)
+        for name in _LOGS:
+            kept = (json.dumps(line) + "\n" for line in self._lines(name) if line["round"] <= round)
+            host.write_atomically(self.path / name, "".join(kept))
+
+    def append(self, metrics: Record, diagnostics: Record) -> None:
+        for name, line in zip(_LOGS, (metrics, diagnostics), strict=True):
+            if len(line) > 1:
+                with (self.path / name).open("a") as file:
+                    file.write(json.dumps(line, allow_nan=False) + "\n")
+
+    def sync(self) -> None:
+        """Make the logs durable, so that no checkpoint is ever ahead of them."""
+        for name in _LOGS:
+            with (self.path / name).open("a") as file:
+                os.fsync(file.fileno())
+
+    def finish(self, summary: Record) -> None:
+        self._write("summary.json", summary)
+
+    def _write(self, name: str, record: Record) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
+        host.write_atomically(self.path / name, text + "\n")
+
+    def _lines(self, name: str) -> list[Record]:
+        """A log's lines, up to one that a killed process left torn."""
+        path = self.path / name
+        lines: list[Record] = []
+        for text in path.read_bytes().splitlines() if path.exists() else ():
+            try:
+                lines.append(json.loads(text))
+            except ValueError:
+                break
+        return lines
+
+
+def claim(folder: Path, marker: str, kind: str) -> None:
+    """Create `folder`, unless it holds something other than the `kind` that `marker` marks."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = [path.name for path in folder.iterdir()]
+    except OSError as error:
+        raise InputError(f"Cannot use {folder}: {error.strerror}. Choose another --out.") from None
+    others = [name for name in names if name != _LOCK and not name.startswith(f".{marker}.")]
+    if others and marker not in names:
+        raise InputError(
+            f"{folder} holds other files, such as {min(others)}, and is not a {kind}'s folder. "
+            "Choose a new or empty --out."
+        )
+
+
+def read_versioned(path: Path) -> Record | None:
+    if not path.exists():
+        return None
+    record = host.read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise InputError(f"{path} was not written by lightyear. Choose another folder.")
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {record['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightyear_jax."
+        )
+    return record

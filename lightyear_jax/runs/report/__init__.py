@@ -1,0 +1,1 @@
+"""Tables and figures from a sweep's folder, or from one run's."""

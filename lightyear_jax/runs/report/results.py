@@ -1,0 +1,131 @@
+"""A folder's runs, grouped into the cells of a table. Tuning is decided here, on validation data."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.runs.folder import Record, RunFolder, read_versioned
+
+
+@dataclass(frozen=True)
+class Run:
+    """One seed of one candidate of one cell, as far as round `rounds`."""
+
+    entry: Record
+    root: Path
+    folder: RunFolder | None
+
+    @cached_property
+    def lines(self) -> list[Record]:
+        """Its metrics, with `honest_std` and the running total `bytes_total` added."""
+        lines = self.folder.metrics[: self.entry["rounds"]] if self.folder else []
+        total = 0
+        for line in lines:
+            line["bytes_total"] = total = total + line["bytes_sent"]
+            if line.get("honest_mean") is not None and self.summary:
+                attackers = set(self.summary["attackers"])
+                scores = [s for i, s in enumerate(line["per_client"]) if i not in attackers]
+                line["honest_std"] = statistics.pstdev(s for s in scores if s is not None)
+        return lines
+
+    @cached_property
+    def summary(self) -> Record | None:
+        return self.folder.summary if self.folder else None
+
+    @cached_property
+    def status(self) -> str:
+        """done, diverged, refused, failed or missing."""
+        if self.entry["refusal"]:
+            return "refused"
+        if self.summary and self.lines and self.lines[-1].get("diverged"):
+            return "diverged"
+        if self.summary and len(self.lines) == self.entry["rounds"]:
+            return "done"
+        note = self.root / "problems" / f"{self.entry['run']}.txt"
+        return note.read_text().partition(":")[0] if note.exists() else "missing"
+
+    def reported(self, best: bool) -> Record:
+        """The last round's line, or the first of those with the best `validation_mean`."""
+        if not best:
+            return self.lines[-1]
+        validated = [line for line in self.lines if line.get("validation_mean") is not None]
+        return max(validated, key=lambda line: line["validation_mean"], default={})
+
+
+@dataclass(frozen=True)
+class Group:
+    """The seeds of one variant at one grid point.
+
+    Attributes:
+      labels: `variant` and the grid's keys.
+      runs: those of the chosen candidate.
+      tuned: that candidate's values.
+      untried: how many runs of the other candidates are still missing.
+    """
+
+    labels: dict[str, Any]
+    runs: list[Run]
+    tuned: Record
+    untried: int
+
+    @property
+    def done(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "done"]
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return Counter(run.status for run in self.runs)
+
+
+def read_runs(root: Path) -> list[Run]:
+    if manifest := read_versioned(root / "sweep.json"):
+        return [
+            Run(entry, root, RunFolder(root / "runs" / entry["run"]) if entry["run"] else None)
+            for entry in manifest["cells"]
+        ]
+    folder = RunFolder(root)
+    if (description := folder.description) is None:
+        raise InputError(f"{root} holds no sweep and no run. Give the --out of one.")
+    identity = description["identity"]
+    entry = {"variant": "", "point": {}, "candidate": {}, "refusal": None, "run": ""}
+    entry |= {
+        "seed": identity["seed"],
+        "method": identity["method.name"],
+        "rounds": len(folder.metrics),
+    }
+    return [Run(entry, root, folder)]
+
+
+def labels_of(run: Run) -> dict[str, Any]:
+    entry = run.entry
+    labels = {"variant": entry["variant"]} if entry["variant"] else {}
+    if not labels and "method.name" not in entry["point"]:
+        labels = {"method.name": entry["method"]}
+    return {**labels, **entry["point"]}
+
+
+def group(runs: list[Run], best: bool) -> list[Group]:
+    """A group a cell, holding the candidate whose mean `validation_mean` over seeds is highest."""
+    cells: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        cells[repr(labels_of(run))][repr(run.entry["candidate"])].append(run)
+
+    def merit(seeds: list[Run]) -> tuple[int, float]:
+        scores = [
+            run.reported(best).get("validation_mean") for run in seeds if run.status == "done"
+        ]
+        known = [score for score in scores if score is not None]
+        return len(known), statistics.fmean(known) if known else -math.inf
+
+    groups = []
+    for candidates in cells.values():
+        chosen = max(candidates.values(), key=merit)
+        others = [run for seeds in candidates.values() if seeds is not chosen for run in seeds]
+        untried = sum(run.status in ("missing", "failed") for run in others)
+        groups.append(Group(labels_of(chosen[0]), chosen, chosen[0].entry["candidate"], untried))
+    return groups

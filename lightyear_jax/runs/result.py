@@ -1,0 +1,127 @@
+"""A finished run, in memory or read back from its folder."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.rows import chunk_for
+from lightyear_jax.core.trees import Variables
+from lightyear_jax.data import arrays, pixels
+from lightyear_jax.data.dataset import Rows
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.runs import checkpoints, config
+from lightyear_jax.runs import settings as settings_
+from lightyear_jax.runs.folder import Record, RunFolder
+
+Weights = tuple[Variables, Variables, Variables]
+"""The collections that clients have in common, a stack of their own, and the global model."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `run` and `load` return.
+
+    Attributes:
+      summary: the content of `summary.json`.
+      metrics: the lines of `metrics.jsonl`.
+    """
+
+    summary: Record
+    metrics: list[Record] = field(repr=False)
+    _description: Record = field(repr=False)
+    _open: Callable[[], tuple[Model, Weights]] = field(repr=False)
+
+    @cached_property
+    def _opened(self) -> tuple[Model, Weights]:
+        return self._open()
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each class, in the order of the logits."""
+        return list(self._description["classes"])
+
+    @property
+    def models(self) -> Variables:
+        """Each client's variables, as a stack of [clients, ...]."""
+        common, own, _ = self._opened[1]
+        clients = len(self.summary["per_client"])
+        return {**trees.repeat(common, clients), **trees.take(own, slice(clients))}
+
+    @property
+    def global_model(self) -> Variables:
+        return self._opened[1][2]
+
+    def predict(self, images: ArrayLike, client: int | None = None) -> Rows:
+        """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
+
+        `images` are raw pixels, as the source held them. They are resized and standardised here.
+        """
+        model, (common, own, variables) = self._opened
+        if client is not None:
+            if client not in range(clients := len(self.summary["per_client"])):
+                raise InputError(f"There is no client {client}. Give 0 to {clients - 1}, or None.")
+            variables = {**common, **trees.take(own, client)}
+        x = arrays.as_images(np.asarray(images), "the images")
+        mean, std = (np.array(self._description[key], np.float32) for key in ("mean", "std"))
+        logits, chunk = jax.jit(model.logits), chunk_for(model.input_shape)
+
+        def of_batch(batch: Rows) -> Rows:
+            batch = np.stack([pixels.conform(image, model.input_shape, x.dtype) for image in batch])
+            return np.asarray(logits(variables, (batch.astype(np.float32) - mean) * (1 / std)))
+
+        return np.concatenate([of_batch(x[at : at + chunk]) for at in range(0, len(x), chunk)])
+
+
+def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
+    """Open a finished run. Its data is not needed; a model that came from Python is."""
+    folder = RunFolder(out)
+    description, summary = folder.description, folder.summary
+    if description is None or summary is None:
+        raise InputError(
+            f"{folder.path} holds no finished run. Run its command again to finish it."
+        )
+
+    def open_weights() -> tuple[Model, Weights]:
+        tables, _ = settings_.read(folder.path / "config.toml")
+        network = config.stored_model(tables["model"], model, description)
+        path = next(checkpoints.Checkpoints(folder.path).intact(summary["round"]), None)
+        if path is None or int(path.name) != summary["round"]:
+            raise InputError(
+                f"{folder.path} has no checkpoint of its last round. Delete its summary.json and "
+                "run it again, with checkpoint.keep above 0."
+            )
+        return network, _read_weights(path, network, len(summary["per_client"]))
+
+    return Result(summary, folder.metrics, description, open_weights)
+
+
+def _read_weights(path: Path, model: Model, clients: int) -> Weights:
+    index, shapes = checkpoints.index_of(path), trees.named_leaves(model.shapes)
+    if index["common"].keys() | index["own"].keys() != shapes.keys():
+        raise InputError(f"The weights in {path} are another model's. Give the model of that run.")
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+    def part(stored_names: dict[str, str], *leading: int) -> Variables:
+        targets = {
+            stored: jax.ShapeDtypeStruct(
+                (*leading, *shapes[name].shape), shapes[name].dtype, sharding=here
+            )
+            for name, stored in stored_names.items()
+        }
+        found = checkpoints.read_arrays(path, targets) if targets else {}
+        tree = jax.tree.structure(model.shapes).unflatten(
+            found.get(stored_names.get(n, "")) for n in shapes
+        )
+        return {name: branch for name, branch in tree.items() if jax.tree.leaves(branch)}
+
+    whole = {name: f"global_model/{name}" for name in shapes}
+    return part(index["common"]), part(index["own"], clients), part(whole)

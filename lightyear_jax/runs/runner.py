@@ -1,0 +1,261 @@
+"""The loop that runs, records, saves and resumes an experiment."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+import tomli_w
+
+from lightyear_jax import __version__
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.method import Info, State
+from lightyear_jax.runs import config as configs
+from lightyear_jax.runs import devices, evaluation, inputs, settings, stopping
+from lightyear_jax.runs.checkpoints import Checkpoints
+from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.experiment import Experiment, prepare, state_shapes
+from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
+from lightyear_jax.runs.result import Result, load
+
+Watcher = Callable[[Record], None]
+"""Is shown each round's metrics."""
+
+_LEAST_SECONDS_BETWEEN_SAVES = 30
+
+
+def run(
+    config: settings.Source,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    method: Any = None,
+) -> Result:
+    """Run one experiment, or resume it.
+
+    Args:
+      config: a mapping of the config's tables or dotted keys, or the path of a TOML file.
+      out: the run's folder. Without one, nothing is written.
+      model: a linen or NNX module, or a factory of one, in place of `model.name`.
+      data: a mapping with the keys of an `.npz` source, or `(x, y)`, in place of `data.source`.
+      method: a `PeerRule` or `ServerRule`, or a factory of one, in place of `method.name`.
+
+    Raises:
+      InputError: if the config or the data is refused.
+    """
+    parsed = configs.load(config, model=model, data=data, method=method)
+    return execute(prepare(inputs.load(parsed)), out)
+
+
+def execute(
+    experiment: Experiment, out: str | os.PathLike[str] | None, watch: Watcher = lambda line: None
+) -> Result:
+    if out is None:
+        return _Run(experiment, None).finish(watch)
+    folder, config = RunFolder(out), experiment.config
+    with folder.locked() if devices.is_leader() else nullcontext():
+        folder.check_continues(experiment.inputs.identity, config.run.rounds)
+        if devices.largest(is_finished(folder, config.run.rounds)):
+            return load(out, model=config.model_source)
+        return _Run(experiment, folder).finish(watch)
+
+
+def is_finished(folder: RunFolder, rounds: int) -> bool:
+    summary = folder.summary
+    if summary is None:
+        return False
+    return bool(
+        summary["round"] == rounds
+        or (summary["status"] == "diverged" and summary["round"] < rounds)
+    )
+
+
+class _Run:
+    def __init__(self, experiment: Experiment, folder: RunFolder | None) -> None:
+        self.experiment, self.config = experiment, experiment.config
+        self.programs = Programs(experiment.method, experiment.federation(), self.config.run.seed)
+        self.checkpoints = Checkpoints(folder.path) if folder else None
+        self.folder = folder if devices.is_leader() else None
+        restored = self._restore(folder) if folder else None
+        self.state = restored or self.programs.init()
+        self.saved_round = int(self.state.round)
+        self.metrics = folder.metrics[: self.saved_round] if folder else []
+        self.step = self.programs.stepper(self.state)
+        devices.largest(0)  # every process has read the folder before the leader changes it
+        if self.folder and self.checkpoints:
+            text = _as_toml(self.config.settings())
+            self.folder.begin(_description(experiment), text, self.saved_round)
+            self.checkpoints.discard_after(self.saved_round)
+        self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
+
+    def finish(self, watch: Watcher) -> Result:
+        scores = None
+        with stopping.deferred_signals() if self.checkpoints else nullcontext([]) as signals:
+            while not self._is_over():
+                scores = self._advance()
+                watch(self.metrics[-1])
+                signal = devices.largest(max(signals, default=0))
+                if signal or self._is_over() or self._is_save_due():
+                    self._save()
+                if signal:
+                    stopping.stop(signal)
+            summary = self._summary(scores or self._evaluate())
+            if self.folder:
+                self.folder.finish(summary)
+        if signals:
+            stopping.stop(signals[0])
+        method = self.experiment.method
+        state, programs = self.state, self.programs
+        return Result(
+            summary,
+            self.metrics,
+            _description(self.experiment),
+            lambda: (
+                method.trainer.model,
+                (*method.model_parts(state), programs.global_model(state)),
+            ),
+        )
+
+    def _restore(self, folder: RunFolder) -> State | None:
+        axis = self.experiment.arrays.axis
+        checkpoints, done = Checkpoints(folder.path), len(folder.metrics)
+        if not done:
+            return None
+        planned = settings.read(folder.path / "config.toml")[0]["rounds"]
+        state = checkpoints.restore(state_shapes(self.experiment.method, axis), axis, done)
+        if state and self.config.rule.uses_total_rounds and planned != self.config.run.rounds:
+            warn(
+                f"{self.config.method.name}'s schedule depends on the total number of rounds. The "
+                f"first {int(state.round)} ran as part of {planned}, so the result will differ from "
+                f"a fresh run of {self.config.run.rounds}."
+            )
+        return state
+
+    def _is_over(self) -> bool:
+        diverged = bool(self.metrics and self.metrics[-1].get("diverged"))
+        return diverged or len(self.metrics) >= self.config.run.rounds
+
+    def _advance(self) -> Record:
+        """Run and record one round, and return its scores if it was evaluated."""
+        started = time.perf_counter()
+        self.state, info = jax.block_until_ready(self.step(self.state))
+        seconds = time.perf_counter() - started
+        round, info = len(self.metrics) + 1, jax.device_get(info)
+        is_due = round % self.config.eval.every == 0 or round == self.config.run.rounds
+        scores = self._evaluate() if is_due else {}
+        line = {"round": round, "seconds": seconds, "bytes_sent": int(info["bytes_sent"]), **scores}
+        self.metrics.append(line)
+        if self.folder:
+            self.folder.append(
+                line, {"round": round, **_diagnostics(info, self.config.data.clients)}
+            )
+        return scores
+
+    def _evaluate(self) -> Record:
+        return evaluation.evaluate(self.experiment, self.programs, self.state)
+
+    def _is_save_due(self) -> bool:
+        if every := self.config.checkpoint.every:
+            return len(self.metrics) % every == 0
+        return bool(devices.largest(time.monotonic() >= self.next_save))
+
+    def _save(self) -> None:
+        if self.checkpoints is None or not self.config.checkpoint.keep:
+            return
+        global_model = self.programs.global_model(self.state)
+        started = time.monotonic()
+        if self.folder:
+            self.folder.sync()
+        self.checkpoints.save(
+            self.experiment.method, self.state, global_model, self.config.checkpoint.keep
+        )
+        pause = max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
+        self.next_save = time.monotonic() + pause
+
+    def _summary(self, scores: Record) -> Record:
+        experiment = self.experiment
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "status": "diverged" if scores.get("diverged") else "done",
+            "round": len(self.metrics),
+            "metric": self.config.eval.metric,
+            **{key: value for key, value in scores.items() if key != "diverged"},
+            "null_reasons": evaluation.null_reasons(experiment, scores),
+            "attackers": experiment.attackers.tolist(),
+            "client_sizes": [len(rows) for rows in experiment.arrays.assignment.clients],
+            "data_hash": experiment.inputs.dataset.digest,
+            "versions": _versions(),
+        }
+        if self.config.eval.ranked_average:
+            summary["ranked_average"] = evaluation.ranked_average(
+                experiment, self.programs, self.state
+            )
+        return summary
+
+
+def _as_toml(flat: settings.Settings) -> str:
+    try:
+        return tomli_w.dumps(settings.nest(flat))
+    except TypeError as error:
+        raise InputError(
+            f"The config cannot be stored ({error}). Give plain values only."
+        ) from None
+
+
+def _description(experiment: Experiment) -> Record:
+    """What identifies a run, and what using its models without the data needs."""
+    dataset, (mean, std) = experiment.inputs.dataset, experiment.arrays.statistics
+    kinds = int(dataset.strata.max()) + 1
+    mixes = [
+        np.bincount(dataset.strata[rows], minlength=kinds)
+        for rows in experiment.arrays.assignment.clients
+    ]
+    return {
+        "identity": experiment.inputs.identity,
+        "classes": list(dataset.classes),
+        "sites": list(dataset.sites),
+        "image": list(dataset.x.shape[1:]),
+        "projection": experiment.config.rule.input_projection,
+        "mean": mean.tolist(),
+        "std": std.tolist(),
+        "class_mix": None if dataset.segmentation else np.array(mixes).tolist(),
+    }
+
+
+def _diagnostics(info: Info, clients: int) -> Record:
+    if "accepted" in info:
+        neighbours, accepted, scores = (
+            info[k][:clients] for k in ("neighbours", "accepted", "scores")
+        )
+        scored = np.isfinite(scores)
+        return {
+            "accepted": [
+                ids[kept].tolist() for ids, kept in zip(neighbours, accepted, strict=True)
+            ],
+            "scores": [
+                dict(
+                    zip(
+                        ids[known].tolist(), row[known].astype(float).round(6).tolist(), strict=True
+                    )
+                )
+                for ids, row, known in zip(neighbours, scores, scored, strict=True)
+            ],
+        }
+    if "weights" in info:
+        weights = [float(w) if np.isfinite(w) else None for w in info["weights"]]
+        return {"cohort": info["cohort"].tolist(), "weights": weights}
+    return {"best_step": info["best_step"][:clients].tolist()} if "best_step" in info else {}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = {
+        name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")
+    }
+    return {"lightyear_jax": __version__, **libraries}

@@ -1,0 +1,51 @@
+"""The config tables that only the runner reads."""
+
+from typing import Literal
+
+from lightyear_jax.core.options import Options, option
+
+Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc"]
+
+
+class RunOptions(Options):
+    seed: int = option(0, "the source of all randomness", ge=0, lt=2**32)
+    rounds: int = option(12, "rounds to run", ge=1, le=1_000_000)
+
+
+class ModelChoice(Options):
+    name: str = option("mlp", "a model, file.py:factory or package.module:factory")
+    pretrained: str | None = option(None, "a Hugging Face repository, or a safetensors file")
+
+
+class AttackChoice(Options):
+    name: str = option("none", "an attack")
+    clients: int | tuple[int, ...] = option(0, "how many attack, or a list of their ids", ge=0)
+
+
+class MethodChoice(Options):
+    name: str = option("lightyear", "a method, or file.py:factory")
+
+
+class ComputeOptions(Options):
+    devices: int | None = option(
+        None, "unset: all. On a CPU, that many virtual ones", ge=1, le=4096
+    )
+    memory: float | None = option(None, "gigabytes that a device may use; unset: all", gt=0)
+    path: Literal["auto", "cpu", "accelerator"] = option(
+        "auto", "accelerator vmaps clients and uses stock convolutions"
+    )
+    coordinator: str | None = option(None, "host:port of process 0, or auto, to join a cluster")
+    processes: int | None = option(None, "processes in the cluster", ge=1)
+    process: int | None = option(None, "this process's number in the cluster", ge=0)
+
+
+class EvalOptions(Options):
+    every: int = option(1, "rounds between evaluations; the last is always evaluated", ge=1)
+    metric: Metric | None = option(None, "the score; unset: accuracy, or dice for masks")
+    also: tuple[Metric, ...] = option((), "more scores, under keys such as auroc_honest_mean")
+    ranked_average: bool = option(False, "at the end, score the mean of the best n clients")
+
+
+class CheckpointOptions(Options):
+    every: int | None = option(None, "rounds between saves; unset: at most 5% of the time", ge=1)
+    keep: int = option(2, "checkpoints kept; 0 saves none, so nothing resumes or reloads", ge=0)

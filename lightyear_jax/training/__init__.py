@@ -1,0 +1,1 @@
+"""Local optimisation, losses and metrics."""

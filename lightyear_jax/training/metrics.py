@@ -1,0 +1,98 @@
+"""Scores of a model on a padded split. One that does not exist is NaN."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core.federation import Samples
+
+Predict = Callable[[Array], Array]
+"""Standardised images -> logits."""
+
+
+def score(metric: str, predict: Predict, samples: Samples) -> tuple[Array, Array]:
+    """The score, and whether every logit was finite. If not, the score is NaN."""
+    per_batch, combine = _METRICS[metric]
+
+    def evaluate(x: Array, y: Array) -> tuple[Array, Array]:
+        logits = predict(x)
+        return per_batch(logits, y), ~jnp.isfinite(logits).reshape(len(x), -1).all(1)
+
+    values, broken = samples.map(evaluate)
+    finite = samples.total(broken) == 0
+    return jnp.where(finite, combine(values, samples), jnp.nan), finite
+
+
+def calibration(predict: Predict, samples: Samples, bins: int = 15) -> Array:
+    """[3]: accuracy, expected calibration error over `bins` bins, and mean confidence."""
+
+    def tally(x: Array, y: Array) -> Array:
+        p = jax.nn.softmax(predict(x))
+        confidence = p.max(-1)
+        index = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
+        facts = jnp.stack([p.argmax(-1) == y, confidence], -1).reshape(len(x), -1, 2)
+        member = jax.nn.one_hot(index.reshape(len(x), -1), bins)
+        return jnp.einsum("npb,npf->nfb", member, facts, precision="highest") / facts.shape[1]
+
+    correct, confidence = samples.total(samples.map(tally)) / samples.size
+    return jnp.stack([correct.sum(), jnp.abs(correct - confidence).sum(), confidence.sum()])
+
+
+def _accuracy(logits: Array, y: Array) -> Array:
+    return (logits.argmax(-1) == y).reshape(len(y), -1).mean(1)
+
+
+def _dice(logits: Array, y: Array) -> Array:
+    """Each image's mean Dice over the foreground classes that it has or is given; 1 if none."""
+    classes = logits.shape[-1]
+    given, true = (jax.nn.one_hot(a, classes)[..., 1:] for a in (logits.argmax(-1), y))
+    area = (given + true).sum((1, 2))
+    dice = 2 * (given * true).sum((1, 2)) / jnp.maximum(area, 1)
+    present = (area > 0).sum(-1)
+    return jnp.where(present > 0, dice.sum(-1) / jnp.maximum(present, 1), 1)
+
+
+def _mean(values: Array, samples: Samples) -> Array:
+    return samples.total(values) / samples.size
+
+
+def _hits_by_class(logits: Array, y: Array) -> Array:
+    true = jax.nn.one_hot(y.reshape(len(y), -1), logits.shape[-1])
+    hit = (logits.argmax(-1) == y).reshape(len(y), -1, 1)
+    return jnp.stack([(true * hit).sum(1), true.sum(1)], axis=1)
+
+
+def _mean_recall(values: Array, samples: Samples) -> Array:
+    hits, counts = samples.total(values)
+    return jnp.nanmean(hits / counts)
+
+
+def _auroc(odds: Array, samples: Samples) -> Array:
+    """The mean, over the classes present, of P(a member outranks a non-member). Ties count half."""
+
+    def one_against_rest(label: Array, scores: Array) -> Array:
+        member = samples.real & (samples.y == label)
+        other = samples.real & ~member
+        ranked = jnp.sort(jnp.where(other, scores, jnp.inf))
+        below = sum(jnp.searchsorted(ranked, scores, side=side) for side in ("left", "right"))
+        return jnp.where(member, below / (2 * other.sum()), 0).sum() / member.sum()
+
+    return jnp.nanmean(jax.vmap(one_against_rest)(jnp.arange(odds.shape[1]), odds.T))
+
+
+def _log_odds(logits: Array, y: Array) -> Array:
+    """log(p / (1 − p)), which ranks as p does but does not round confident samples into ties."""
+    top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
+    rest = jax.nn.logsumexp(jnp.where(top, -jnp.inf, logits), -1, keepdims=True)
+    log_p = jax.nn.log_softmax(logits)
+    return jnp.where(top, logits - rest, log_p - jnp.log1p(-jnp.exp(log_p)))
+
+
+_METRICS = {
+    "accuracy": (_accuracy, _mean),
+    "dice": (_dice, _mean),
+    "balanced_accuracy": (_hits_by_class, _mean_recall),
+    "auroc": (_log_odds, _auroc),
+}
