@@ -13,6 +13,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
 AXIS = "clients"
+_ROWS = PartitionSpec(AXIS)
 Visit = Callable[[Tree, Array, Tree], Tree]
 """(carry, the neighbour's slot, what the neighbour sent) -> carry."""
 
@@ -31,7 +32,7 @@ class ClientAxis:
 
     @property
     def sharded(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(AXIS))
+        return NamedSharding(self.mesh, _ROWS)
 
     @property
     def replicated(self) -> NamedSharding:
@@ -41,14 +42,21 @@ class ClientAxis:
         """The least length that holds `clients` and divides among the devices."""
         return clients + -clients % int(self.mesh.size)
 
-    def map(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
-        """Apply `fn` to each client's row of `stacks`. What it closes over is replicated."""
+    def map(self, fn: Callable[..., Tree], *stacks: Tree, shared: tuple[Tree, ...] = ()) -> Tree:
+        """`fn(*rows, *shared)` for each client's rows of `stacks`. `shared` is replicated.
+
+        Arrays belong in `shared`, not in a closure, where they would keep the outer mesh's type.
+        """
+
+        def on_device(stacks: Tree, shared: Tree) -> Tree:
+            return self._map_shard(lambda *rows: fn(*rows, *shared), *stacks)
+
         length = len(jax.tree.leaves(stacks)[0])
-        on_devices = self._on_devices(lambda *shards: self._map_shard(fn, *shards))
+        on_devices = self._on_devices(on_device, (_ROWS, PartitionSpec()))
         if self.padded(length) == length:
-            return on_devices(*stacks)
+            return on_devices(stacks, shared)
         rows = jnp.minimum(jnp.arange(self.padded(length)), length - 1)
-        return trees.take(on_devices(*trees.take(stacks, rows)), slice(length))
+        return trees.take(on_devices(trees.take(stacks, rows), shared), slice(length))
 
     def fold_neighbours(
         self,
@@ -102,9 +110,8 @@ class ClientAxis:
 
         return self._on_devices(on_device)(own, sent, neighbours, active)
 
-    def _on_devices(self, fn: Callable[..., Tree]) -> Callable[..., Any]:
-        rows = PartitionSpec(AXIS)
-        return jax.shard_map(fn, mesh=self.mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    def _on_devices(self, fn: Callable[..., Tree], specs: Any = _ROWS) -> Callable[..., Any]:
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=_ROWS, check_vma=False)
 
     def _map_shard(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
         if self.chunk >= len(jax.tree.leaves(stacks)[0]) > 1:

@@ -109,7 +109,7 @@ def _head_inputs(
     """The head's inputs and the logits, a row for each sampled pixel, from one forward pass."""
 
     def of_image(row: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits, (operand,) = anatomy.run(params, row[0], [head])
+        logits, [(operand, _)] = anatomy.run(params, row[0], [head])
         chosen = row[1] if head.positions > 1 else slice(None)
         return head.input_rows(operand)[chosen], logits.reshape(head.positions, -1)[chosen]
 

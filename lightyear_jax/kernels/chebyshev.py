@@ -26,23 +26,25 @@ def solve(
     derivative: Callable[[Array], Array],
     start: Array,
     times: Array,
-    radius: Array,
+    radius: Callable[[Array], Array],
     norm: Callable[[Array], Array],
     tolerance: Array | float,
 ) -> tuple[Array, Array, Array]:
     """Solve dy/dt = derivative(y) from y(0) = `start`, with a relative error a step in `norm`.
 
+    `radius(y)` bounds the spectral radius of the derivative's Jacobian at y.
+
     Returns y and its slope at each of the increasing `times`, and the count of evaluations. Both
     are NaN at a time that `MOST_EVALUATIONS` did not reach.
     """
-    longest = (MOST_STAGES**2 - 1) / (1.54 * radius + 1e-30)
 
     def advance(progress: _Progress, end: Array) -> tuple[_Progress, tuple[Array, Array]]:
         def attempt(now: _Progress) -> _Progress:
-            left = end - now.time
+            left, stiffness = end - now.time, 1.54 * radius(now.y)
+            longest = (MOST_STAGES**2 - 1) / (stiffness + 1e-30)
             pieces = jnp.maximum(1, jnp.ceil(left / jnp.minimum(1.2 * now.step, longest)))
             step = left / pieces
-            stages = jnp.clip(1 + jnp.sqrt(1 + 1.54 * step * radius), 2, MOST_STAGES).astype(int)
+            stages = jnp.clip(1 + jnp.sqrt(1 + step * stiffness), 2, MOST_STAGES).astype(int)
             y = _step(derivative, now.y, now.slope, step, stages)
             slope = derivative(y)
             defect = norm(0.8 * (now.y - y) + 0.4 * step * (now.slope + slope))
@@ -54,13 +56,13 @@ def solve(
             return _Progress(time, y, slope, step * growth, now.evaluations + stages)
 
         def unfinished(now: _Progress) -> Array:
-            return (now.time < end) & (now.evaluations < MOST_EVALUATIONS) & jnp.isfinite(radius)
+            return (now.time < end) & (now.evaluations < MOST_EVALUATIONS) & (now.step > 0)
 
         progress = lax.while_loop(unfinished, attempt, progress)
         missed = jnp.where(progress.time < end, jnp.nan, 0)
         return progress, (progress.y + missed, progress.slope + missed)
 
-    first = jnp.minimum(times[0], 2 / (radius + 1e-30))
+    first = jnp.minimum(times[0], 2 / (radius(start) + 1e-30))
     progress = _Progress(jnp.zeros_like(first), start, derivative(start), first, jnp.ones((), int))
     progress, (values, slopes) = lax.scan(advance, progress, times)
     return values, slopes, progress.evaluations

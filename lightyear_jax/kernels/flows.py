@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from lightyear_jax.kernels import chebyshev
 
-_SUMMED_TERMS = 2  # the residual bends most at the start, so its first terms are added one by one
+_SUMMED_TERMS = 8  # the residual bends most at the start, so its first terms are added one by one
 
 
 def cross_entropy(
@@ -26,11 +26,16 @@ def cross_entropy(
         return jnp.stack([residual, residual @ g])
 
     def norm(state: Array) -> Array:
+        """The state is (∫r, ∫r G), so up to a constant this is the norm of the update Jᵀ∫r."""
         return jnp.sqrt(jnp.abs(jnp.sum(state[0] * state[1])))
 
-    # The state is (∫r, ∫r G). Its norm is then that of the weight update Jᵀ∫r, up to a constant.
-    # The slope of softmax is at most ½, and either matrix norm bounds G's largest eigenvalue.
-    radius = 0.5 * jnp.minimum(jnp.linalg.norm(g), jnp.abs(g).sum(1).max())
+    def radius(state: Array) -> Array:
+        """max_c ‖√d_c G √d_c‖_F, as softmax's Jacobian is at most diag(d), for d = 2p(1 − p)."""
+        p = jax.nn.softmax(f0 - state[1], axis=0)
+        d = 2 * p * (1 - p)
+        return jnp.sqrt(((d @ squares) * d).sum(1).max())
+
+    squares = g * g
     summed = min(_SUMMED_TERMS, steps[0])
     times = np.union1d(np.arange(1, summed + 1), steps)
     start = jnp.zeros((2, *f0.shape), f0.dtype)

@@ -23,6 +23,7 @@ from lightyear_jax.models.anatomy import Anatomy, Linear
 
 DEFAULT_MEMORY = 2**30
 _MOST_FACTORED_POSITIONS = 16
+_LEAST_HALF = 256
 
 
 class Factors(NamedTuple):
@@ -77,6 +78,17 @@ class TangentKernel:
         few = layer.positions <= _MOST_FACTORED_POSITIONS
         return "factored" if layer.positions == 1 or (few and cheaper) else "contracted"
 
+    def _head_after(self, layer: Linear) -> Linear | None:
+        """The plain dense output layer that `layer`, also dense, feeds through an activation."""
+        for head in self.layers:
+            plain = head.eqn.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+            shapes = (layer.result.aval.shape, head.eqn.invars[1].aval.shape)
+            fits = shapes == ((1, layer.fan_out), (layer.fan_out, self.classes))
+            is_head = plain and fits and head.side == 1 and self.paths[head.weight] == "output"
+            if is_head and self.anatomy.feeds_elementwise(layer, head):
+                return head
+        return None
+
     def _bytes_a_sample(self, classes: int) -> int:
         leaves = trees.named_leaves(self.params)
         wide = [
@@ -93,7 +105,11 @@ class TangentKernel:
         n, m = (len(jax.tree.leaves(side)[0]) for side in (x, columns))
         if max(n, m) <= block:
             left = factors(x)
-            return _gram(left, left if x2 is None else factors(x2), len(classes))
+            return (
+                _own_gram(left, len(classes))
+                if x2 is None
+                else _gram(left, factors(x2), len(classes))
+            )
 
         def strip(rows: Tree) -> Array:
             left = factors(rows)
@@ -110,7 +126,7 @@ class TangentKernel:
         results = [layer.eqn.outvars[0].aval for layer in self.layers]
         nudges = [jnp.zeros(result.shape, result.dtype) for result in results]
 
-        def run(nudges: list[Array], others: dict[str, Array]) -> tuple[Array, list[Array]]:
+        def run(nudges: list[Array], others: dict[str, Array]) -> tuple[Array, Tree]:
             return self.anatomy.run(
                 list({**leaves, **others}.values()), sample, self.layers, nudges
             )
@@ -119,10 +135,17 @@ class TangentKernel:
         cotangents = jax.nn.one_hot(classes, self.classes, dtype=outputs.dtype)
         sensitivities, jacobians = jax.vmap(pull)(cotangents)
         factors = Factors([], [], [jacobian.ravel() for jacobian in jacobians.values()])
-        for layer, operand, sensitivity in zip(self.layers, inputs, sensitivities, strict=True):
+        for layer, (operand, _), sensitivity in zip(
+            self.layers, inputs, sensitivities, strict=True
+        ):
             a, delta = layer.input_rows(operand), jax.vmap(layer.output_rows)(sensitivity)
             if self.paths[layer.weight] == "output":
                 factors.outputs.append(a[0])
+            elif head := self._head_after(layer):
+                # δ_ch = σ'_h W_hc, so Σ_c δ_ch δ'_ch needs only δ's length along the row W_h.
+                weight = inputs[self.layers.index(head)][1][:, classes].T
+                lengths = jnp.maximum(jnp.linalg.norm(weight, axis=0), 1e-30)
+                factors.factored.append((a, ((delta[:, 0] * weight).sum(0) / lengths)[None]))
             elif self.paths[layer.weight] == "factored":
                 factors.factored.append((a, lax.collapse(delta.swapaxes(0, 1), 1)))
             else:
@@ -139,6 +162,16 @@ def _gram(left: Factors, right: Factors, classes: int) -> Array:
             pairs = inputs * (delta[:, position] @ lax.collapse(epsilon, 0, 2).T)
             shares.append(pairs.reshape(len(a), len(b), -1).sum(-1))
     return sum(shares[1:], shares[0])
+
+
+def _own_gram(factors: Factors, classes: int) -> Array:
+    """The same for one set of samples. Symmetry saves up to half of the products."""
+    half = len(jax.tree.leaves(factors)[0]) // 2
+    if half < _LEAST_HALF:
+        return _gram(factors, factors, classes)
+    top, bottom = trees.take(factors, slice(half)), trees.take(factors, slice(half, None))
+    corner = _gram(top, bottom, classes)
+    return jnp.block([[_own_gram(top, classes), corner], [corner.T, _own_gram(bottom, classes)]])
 
 
 def _blocks(samples: Tree, most: int) -> Tree:

@@ -1,7 +1,6 @@
 """FedVG (Devkota et al., 2026): weights from validation gradients, for any averaging rule."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import trees
+from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.cohort import Cohort
 from lightyear_jax.methods.server_round import ServerRule
+from lightyear_jax.training.trainer import Trainer
 
 Weighting = Literal["size", "uniform", "fedvg"]
 WEIGHTING_HELP = "weights of the updates: by sample count, equal, or FedVG's"
@@ -45,7 +46,12 @@ class AveragingRule(ServerRule):
                 cohort.sizes if self.weighting == "size" else 1 + 0 * cohort.sizes
             )
         norms = trees.named_leaves(
-            cohort.axis.map(self._norms(cohort), cohort.models, cohort.updates)
+            cohort.axis.map(
+                self._norms,
+                cohort.models,
+                cohort.updates,
+                shared=(cohort.trainer, cohort.validation),
+            )
         )
         usable = cohort.finite & jnp.isfinite(jnp.stack(list(norms.values()))).all(0)
         groups = defaultdict(list)
@@ -59,13 +65,9 @@ class AveragingRule(ServerRule):
         shared = {name: weights(group) for name, group in groups.items()}
         return jax.tree.structure(cohort.updates).unflatten(shared[self._group(n)] for n in norms)
 
-    def _norms(self, cohort: Cohort) -> Callable[[Variables, Tree], Tree]:
-        def of_client(model: Variables, update: Tree) -> Tree:
-            if cohort.validation is None or self.norm == "delta":
-                return jax.tree.map(self._norm, update)
-            return jax.tree.map(self._norm, cohort.trainer.gradient(model, cohort.validation))
-
-        return of_client
+    def _norms(self, model: Variables, update: Tree, trainer: Trainer, validation: Samples) -> Tree:
+        measured = update if self.norm == "delta" else trainer.gradient(model, validation)
+        return jax.tree.map(self._norm, measured)
 
     def _norm(self, tensor: Array) -> Array:
         if self.norm == "l1":

@@ -11,7 +11,7 @@ from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Info, State
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule
+from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule, Pool
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.network.attacks import ModelAttack
 from lightyear_jax.network.exchange import Exchange
@@ -65,14 +65,18 @@ class NtkDflRound(KernelRound[NtkDfl]):
         rule, models = self.rule, state.per_client["model"]
         neighbours, mask = federation.graph.at(state.round)
         start, velocity = self._averaged(key, state, federation, neighbours, mask)
-        evolve = self.evolver(key, state.round, federation)
+        pool = self.pool(key, state.round, federation)
 
-        def update(model: Variables, own: Array, neighbours: Array, mask: Array) -> Tree:
+        def update(
+            model: Variables, own: Array, neighbours: Array, mask: Array, pool: Pool
+        ) -> Tree:
             members, present = jnp.append(own, neighbours), jnp.append(True, mask)
-            return evolve(model, members, present, jnp.arange(len(members)) > 0)
+            return self.evolve(model, members, present, jnp.arange(len(members)) > 0, pool)
 
         averaged = trees.merge({"params": start}, models)
-        evolved, chosen = federation.axis.map(update, averaged, federation.ids, neighbours, mask)
+        evolved, chosen = federation.axis.map(
+            update, averaged, federation.ids, neighbours, mask, shared=(pool,)
+        )
         if rule.momentum is not None:
             params = trees.floats(evolved["params"])
             velocity = trees.add(trees.subtract(params, start), velocity, rule.momentum)

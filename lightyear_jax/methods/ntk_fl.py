@@ -44,13 +44,15 @@ class NtkFl(NtkRule):
 
 class NtkFlRound(KernelRound[NtkFl]):
     def init(self, key: Array, federation: Federation) -> State:
-        return State(jnp.zeros((), jnp.int32), {}, {"model": self.initial_model(key, federation)})
+        return State(
+            jnp.zeros((), jnp.int32), {}, {"model": self.initial_model(key, federation.pretrained)}
+        )
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         ids = sample_cohort(key, state.round, self.clients, self.rule.clients_per_round or 1)
         everyone = jnp.ones(len(ids), bool)
-        evolve = self.evolver(key, state.round, federation)
-        model, chosen = evolve(state.shared["model"], ids, everyone, everyone)
+        pool = self.pool(key, state.round, federation)
+        model, chosen = self.evolve(state.shared["model"], ids, everyone, everyone, pool)
         weights = (len(ids), self.rule.batches * payload(self.trainer.model.shapes["params"]))
         samples = self.samples_used(federation.train)[ids].sum()
         traffic = Traffic.of([weights, *self.jacobian_traffic(len(ids), samples)])

@@ -1,9 +1,9 @@
 """What NTK-DFL and NTK-FL share: pooling clients' samples, and evolving a model on them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +111,15 @@ class NtkRule(Rule):
         return self
 
 
+class Pool(NamedTuple):
+    """Every client's samples, with the [clients, capacity] order in which this round uses them."""
+
+    train: Samples
+    orders: Array
+    attackers: Array
+    lr: Array
+
+
 R = TypeVar("R", bound=NtkRule, covariant=True)
 
 
@@ -125,57 +134,54 @@ class KernelRound(Round[R]):
     side: int = struct.field(pytree_node=False)
     part: int = struct.field(pytree_node=False)
 
-    def evolver(self, key: Array, round: Array, federation: Federation) -> Callable[..., Tree]:
-        """A function (variables, members, present, foreign) -> (new variables, the t's chosen).
-
-        `members` are the ids of the clients whose samples are pooled, `present` marks the real
-        ones, and `foreign` those whose Jacobians and labels cross the network.
-        """
-        rule, train = self.rule, federation.train
+    def pool(self, key: Array, round: Array, federation: Federation) -> Pool:
+        train = federation.train
         seeds = keys.per_client(keys.derive(key, "samples", round), federation.ids)
-        orders = federation.axis.map(
-            partial(keys.shuffled, capacity=train.capacity), seeds, train.size
-        )
+        shuffle = partial(keys.shuffled, capacity=train.capacity)
+        orders = federation.axis.map(shuffle, seeds, train.size)
+        return Pool(train, orders, federation.attackers, self.trainer.learning_rate(round))
 
-        def pooled(part: Array, members: Array, present: Array, foreign: Array) -> Tree:
-            places = part + rule.batches * jnp.arange(self.part)
-            used = present[:, None] & (places[None] < self.samples_used(train)[members, None])
-            first = jnp.argsort(~used.ravel())[: self.side]
-            sender, place = first // self.part, places[first % self.part]
-            client = members[sender]
-            row = orders[client, jnp.minimum(place, train.capacity - 1)]
-            x = trees.take(train.replace(x=None, y=None), 0).standardised(train.x[client, row])
-            y = train.y[client, row].astype(jnp.int32)
-            poisoned = self.attack.poison(x, y, self.trainer.model.classes)
-            x, y = trees.where(foreign[sender] & federation.attackers[client], poisoned, (x, y))
-            return x, y, used.ravel()[first], sender
+    def evolve(
+        self, model: Variables, members: Array, present: Array, foreign: Array, pool: Pool
+    ) -> tuple[Variables, Array]:
+        """The evolved model, and the t chosen for each part.
 
-        def evolve(model: Variables, members: Array, present: Array, foreign: Array) -> Tree:
-            def on_part(model: Variables, part: Array) -> tuple[Variables, Array]:
-                x, y, real, sender = pooled(part, members, present, foreign)
+        `members` are the ids of the clients whose samples are used, `present` marks the real ones,
+        and `foreign` those whose Jacobians and labels cross the network.
+        """
+        rule = self.rule
 
-                def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:
-                    if rule.codec is None:
-                        return evolution.exact_tangent(network, params, x, rule.backend)
-                    return rule.codec.tangent(
-                        network, params, x, jnp.where(real, sender, -1), foreign, self.part
-                    )
+        def on_part(model: Variables, part: Array) -> tuple[Variables, Array]:
+            x, y, sender = self._samples(part, members, present, foreign, pool)
 
-                model, info = evolution.evolve_along(
-                    *(tangent, self.trainer.model, model, x, y, real),
-                    *(
-                        self.trainer.learning_rate(round),
-                        rule.steps,
-                        rule.loss,
-                        rule.solver,
-                        rule.tolerance,
-                    ),
-                )
-                return model, info["best_step"]
+            def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:
+                if rule.codec is None:
+                    return evolution.exact_tangent(network, params, x, rule.backend)
+                return rule.codec.tangent(network, params, x, sender, foreign, self.part)
 
-            return lax.scan(on_part, model, jnp.arange(rule.batches))
+            settings = (pool.lr, rule.steps, rule.loss, rule.solver, rule.tolerance)
+            model, info = evolution.evolve_along(
+                tangent, self.trainer.model, model, x, y, sender >= 0, *settings
+            )
+            return model, info["best_step"]
 
-        return evolve
+        return lax.scan(on_part, model, jnp.arange(rule.batches))
+
+    def _samples(
+        self, part: Array, members: Array, present: Array, foreign: Array, pool: Pool
+    ) -> tuple[Array, Array, Array]:
+        """One part's images and labels, and the member that each came from: -1 for padding."""
+        train, places = pool.train, part + self.rule.batches * jnp.arange(self.part)
+        used = present[:, None] & (places[None] < self.samples_used(train)[members, None])
+        first = jnp.argsort(~used.ravel())[: self.side]
+        sender, place = first // self.part, places[first % self.part]
+        client = members[sender]
+        row = pool.orders[client, jnp.minimum(place, train.capacity - 1)]
+        x = trees.take(train, 0).standardised(train.x[client, row])
+        y = train.y[client, row].astype(jnp.int32)
+        poisoned = self.attack.poison(x, y, self.trainer.model.classes)
+        x, y = trees.where(foreign[sender] & pool.attackers[client], poisoned, (x, y))
+        return x, y, jnp.where(used.ravel()[first], sender, -1)
 
     def samples_used(self, train: Samples) -> Array:
         """[clients]: how many samples each brings to a round."""

@@ -12,7 +12,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Method
 from lightyear_jax.core.options import Options, option
-from lightyear_jax.core.trees import Variables
+from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.network.attacks import Attack
 from lightyear_jax.training.trainer import Trainer
@@ -104,16 +104,17 @@ class Round(Method, Generic[R]):
     trainer: Trainer
     attack: Attack
 
-    def initial_model(self, key: Array, federation: Federation) -> Variables:
-        model = self.trainer.model.init(keys.derive(key, "init"))
-        return dict(trees.merge(federation.pretrained, model))
+    def initial_model(self, key: Array, pretrained: Tree) -> Variables:
+        return dict(trees.merge(pretrained, self.trainer.model.init(keys.derive(key, "init"))))
 
     def initial_models(self, key: Array, federation: Federation, same: bool) -> Variables:
         """A padded stack of starting models."""
         if same:
-            return dict(trees.repeat(self.initial_model(key, federation), len(federation.ids)))
+            return dict(
+                trees.repeat(self.initial_model(key, federation.pretrained), len(federation.ids))
+            )
         seeds = keys.per_client(key, federation.ids)
-        return dict(federation.axis.map(lambda key: self.initial_model(key, federation), seeds))
+        return dict(federation.axis.map(self.initial_model, seeds, shared=(federation.pretrained,)))
 
     def mean_model(self, stack: Variables) -> Variables:
         """The mean of the real clients' rows of a padded stack."""

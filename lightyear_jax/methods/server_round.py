@@ -73,7 +73,7 @@ class ServerRule(SharingRule):
 
 class ServerRound(Round[ServerRule]):
     def init(self, key: Array, federation: Federation) -> State:
-        model = self.initial_model(key, federation)
+        model = self.initial_model(key, federation.pretrained)
         common = self.rule.shared_part(model)
         local = {name: tree for name, tree in model.items() if name not in common}
         own = {"model": local, "memory": self.rule.new_client_memory(model)}
@@ -85,13 +85,13 @@ class ServerRound(Round[ServerRule]):
         rule, axis, server = self.rule, federation.axis, state.shared["model"]
         ids = sample_cohort(key, state.round, self.clients, rule.cohort_size(self.clients))
 
-        def train(key: Array, own: dict[str, Tree], samples: Samples, attacks: Array) -> Tree:
-            model = {**server, **own["model"]}
+        def train(key: Array, own: Tree, samples: Samples, attacks: Array, shared: Tree) -> Tree:
+            model = {**shared["model"], **own["model"]}
             client = Client(
                 *(key, state.round, federation.rounds, self.trainer, samples, model),
                 optimizer=self.trainer.new_optimizer(model),
                 memory=own["memory"],
-                broadcast=state.shared["memory"],
+                broadcast=shared["memory"],
             )
             client, poisoned = train_and_poison(rule.train, client, self.attack, attacks)
             kept = {
@@ -106,7 +106,9 @@ class ServerRound(Round[ServerRule]):
         own, samples, attackers = trees.take(
             (state.per_client, federation.train, federation.attackers), ids
         )
-        trained, kept, reports = axis.map(train, seeds("train"), own, samples, attackers)
+        trained, kept, reports = axis.map(
+            train, seeds("train"), own, samples, attackers, shared=(state.shared,)
+        )
         start = trees.floats(server)
         starts = trees.repeat(start, len(ids))
         honest_copy = trees.floats(rule.shared_part(trained))

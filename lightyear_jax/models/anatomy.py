@@ -17,6 +17,23 @@ from lightyear_jax.core.trees import Tree
 _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
 
 
+_ELEMENTWISE = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "max",
+    "min",
+    "tanh",
+    "logistic",
+    "exp",
+    "erf",
+    "erfc",
+    "integer_pow",
+}
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """A dense or convolution layer whose weight is used once: [positions, fan_in] @ weight + bias.
@@ -25,6 +42,7 @@ class Linear:
       weight, bias: the names of its parameters.
       eqn: its product in the program.
       side: which of the product's two operands is the weight.
+      result: the program's variable for its result, after the bias.
       is_output: whether the network returns this layer's result as it is.
     """
 
@@ -32,6 +50,7 @@ class Linear:
     bias: str | None
     eqn: Any
     side: int
+    result: Any
     is_output: bool
 
     @property
@@ -110,21 +129,38 @@ class Anatomy:
             side = int(eqn.invars[1] is var)
             bias, result = self._bias(eqn, side, operands)
             end = self._rearranged(result, by={"reshape", "squeeze", "convert_element_type"})
-            layers[id(eqn)] = Linear(name, bias, eqn, side, end in self._outputs)
+            layers[id(eqn)] = Linear(name, bias, eqn, side, result, end in self._outputs)
         return list(layers.values())
+
+    def feeds_elementwise(self, layer: Linear, other: Linear) -> bool:
+        """Whether `layer` reaches the output only by an activation function and then `other`."""
+        entry = other.eqn.invars[1 - other.side]
+        reached, pending = {layer.result}, [layer.result]
+        while pending:
+            var = pending.pop()
+            if var in self._outputs:
+                return False
+            for eqn in self._readers[var]:
+                if eqn is other.eqn and var is entry:
+                    continue
+                if not _is_elementwise(eqn) or eqn.outvars[0].aval.shape != layer.result.aval.shape:
+                    return False
+                pending += set(eqn.outvars) - reached
+                reached.update(eqn.outvars)
+        return entry in reached
 
     def run(
         self, params: Tree, sample: Tree, layers: Sequence[Linear], nudges: Sequence[Array] = ()
-    ) -> tuple[Array, list[Array]]:
-        """The output, and each layer's input operand. `nudges` are added to the layers' results."""
+    ) -> tuple[Array, list[tuple[Array, Array]]]:
+        """The output, and each layer's input and weight. `nudges` are added to the layers' results."""
         places = {id(layer.eqn): index for index, layer in enumerate(layers)}
-        inputs: dict[int, Array] = {}
+        inputs: dict[int, tuple[Array, Array]] = {}
 
         def handle(eqn: Any, operands: list[Any]) -> Sequence[Any]:
             results = jaxprs.bind(eqn, operands)
             if (index := places.get(id(eqn))) is None:
                 return results
-            inputs[index] = operands[1 - layers[index].side]
+            inputs[index] = operands[1 - layers[index].side], operands[layers[index].side]
             return [results[0] + nudges[index]] if nudges else results
 
         output = self.program.run(handle, params, sample)
@@ -158,6 +194,13 @@ class Anatomy:
 
 def _within(name: str, layer: str) -> bool:
     return not layer or f"{name}/".startswith(f"{layer}/")
+
+
+def _is_elementwise(eqn: Any) -> bool:
+    inner = eqn.params.get("call_jaxpr", eqn.params.get("jaxpr"))
+    if eqn.primitive.name in ("custom_jvp_call", "jit") and len(eqn.outvars) == 1:
+        return all(map(_is_elementwise, inner.eqns))
+    return eqn.primitive.name in _ELEMENTWISE
 
 
 def _is_linear_in(eqn: Any, weight: Any) -> bool:

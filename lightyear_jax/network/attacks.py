@@ -77,13 +77,13 @@ class ModelAttack(Attack):
             is_variance = trees.path_name(path).endswith("/var") and path[0].key != "params"
             return jnp.abs(leaf) if is_variance and not self.negative_variance else leaf
 
-        def send(key: Array, own: Tree, attacks: Array) -> Tree:
+        def send(key: Array, own: Tree, attacks: Array, observed: Tree) -> Tree:
             def forged() -> Tree:
                 return jax.tree.map_with_path(repair, self.forge(key, own, observed, model))
 
             return lax.cond(attacks, forged, lambda: own)
 
-        return axis.map(send, keys, trained, attackers)
+        return axis.map(send, keys, trained, attackers, shared=(observed,))
 
 
 class Noise(ModelAttack):

@@ -274,8 +274,10 @@ def _attack(table: Mapping[str, Any]) -> tuple[AttackChoice, Attack]:
     if choice.clients and "name" not in table:
         raise InputError("attack.clients is set, but no attack. Set attack.name, such as to noise.")
     if (name == "none") == bool(choice.clients):
-        warn(f"With attack.name = {name} and attack.clients = {choice.clients}, nobody attacks.")
-    return choice.replace(name=name, clients=0 if name == "none" else choice.clients), attack
+        warn("Nobody attacks where attack.name = none or attack.clients = 0.")
+    if name == "none" or not (choice.clients or attack.measure_name):
+        return AttackChoice(), Attack()  # one run serves every attack's control
+    return choice.replace(name=name), attack
 
 
 def _data(table: Mapping[str, Any]) -> DataOptions:

@@ -91,7 +91,13 @@ def _scores(
     logits = method.trainer.model.logits
     common, own = method.model_parts(state)
 
-    def of_client(own: Variables, test: Samples, validation: Samples) -> dict[str, Any]:
+    def of_client(
+        own: Variables,
+        test: Samples,
+        validation: Samples,
+        common: Variables,
+        global_test: Samples | None,
+    ) -> dict[str, Any]:
         predict = partial(logits, {**common, **own})
         tested = [metrics.score(name, predict, test) for name in names]
         validated = [metrics.score(name, predict, validation) for name in names]
@@ -101,11 +107,17 @@ def _scores(
             for split, results in {"test": tested, "validation": validated}.items()
         }
         if method.attack.measure_name:
-            scores["attack"] = method.attack.measure(predict, federation.global_test or test)
+            scores["attack"] = method.attack.measure(predict, global_test or test)
         return {**scores, "finite": finite}
 
     common_is_finite = trees.is_finite(common)
-    per_client = federation.axis.map(of_client, own, federation.test, federation.validation)
+    per_client = federation.axis.map(
+        of_client,
+        own,
+        federation.test,
+        federation.validation,
+        shared=(common, federation.global_test),
+    )
     if (test := federation.global_test) is None:
         return per_client, None
     model = method.global_model(state)
@@ -123,18 +135,18 @@ def _ranked(metric: str, method: Round[Rule], state: State, federation: Federati
     )
     models = method.client_models(state)
 
-    def score(samples: Samples, model: Variables) -> Array:
+    def score(model: Variables, samples: Samples) -> Array:
         return metrics.score(metric, partial(method.trainer.model.logits, model), samples)[0]
 
     def curve(order: Array) -> Array:
         def include(total: Tree, n: Array) -> tuple[Tree, Array]:
             model = trees.take(models, order[n])
             total = trees.add(total, trees.floats(model))
-            return total, score(scoring, trees.merge(trees.scale(total, 1 / (n + 1)), model))
+            return total, score(trees.merge(trees.scale(total, 1 / (n + 1)), model), scoring)
 
         nothing = trees.zeros_like(trees.floats(trees.take(models, 0)))
         return lax.scan(include, nothing, jnp.arange(method.clients))[1]
 
-    best_first = jnp.argsort(-federation.axis.map(partial(score, ranking), models))
+    best_first = jnp.argsort(-federation.axis.map(score, models, shared=(ranking,)))
     orders = jnp.stack([best_first, jnp.asarray(rng.permutation(method.clients)), best_first[::-1]])
     return dict(zip(["best_first", "random", "worst_first"], lax.map(curve, orders), strict=True))

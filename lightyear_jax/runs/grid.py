@@ -86,7 +86,8 @@ def expand(source: settings.Source, overrides: Settings) -> list[Cell]:
         for point, candidate in itertools.product(_points(grid), _points(tuned)):
             try:
                 config = configs.parse(
-                    settings.anchored(base | own | point | candidate, folder) | fixed
+                    settings.anchored(base | own | settings.flatten(point | candidate), folder)
+                    | fixed
                 )
                 if candidate and not config.data.split[1]:
                     raise InputError("Tuning needs validation data. Give data.split a share of it.")

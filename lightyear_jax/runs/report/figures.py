@@ -103,7 +103,7 @@ class Figures:
                 group.done[0].folder.description if group.done and group.done[0].folder else None
             )
             if about and about["class_mix"]:
-                title = _title(group, [key for key in group.labels if key.startswith("data.")])
+                title = _title(group, [key for key in group.labels if key.startswith("data")])
                 mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
         for figure, panels in _pages(list(mixes.items())):
             for ax, (title, (classes, counts)) in panels:
@@ -247,7 +247,7 @@ def _draw_acceptance(figure: Any, runs: dict[str, Run]) -> None:
         by_round = accepted[:, honest].sum(1) / others
         below.imshow(by_round, extent=(-0.5, clients - 0.5, rounds + 0.5, 0.5), **shades)
         above.set(title=title, ylabel="receiver")
-        below.set(xlabel="sender (red attack)" if attackers else "sender", ylabel="round")
+        below.set(xlabel="sender (attackers in red)" if attackers else "sender", ylabel="round")
         below.yaxis.set_major_locator(MaxNLocator(6, integer=True))
         for axis in (above.xaxis, above.yaxis, below.xaxis):
             axis.set_ticks(range(0, clients, -(-clients // 12)))

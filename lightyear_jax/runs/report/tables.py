@@ -59,6 +59,8 @@ class Layout:
 
 
 def text(value: Any) -> str:
+    if isinstance(value, dict):  # a grid value that sets several keys of one table
+        return " ".join(map(text, value.values()))
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
