@@ -44,12 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: argparse.Namespace, later: list[str]) -> int:
     from lightyear_jax.runs import commands
+    from lightyear_jax.runs.report.write import report
 
     if arguments.command == "list":
         return commands.list_everything(arguments.topic)
     if arguments.command == "report":
         layout = (arguments.rows, arguments.columns, arguments.best)
-        commands.report(arguments.folder, arguments.metric, arguments.target, *layout)
+        report(arguments.folder, arguments.metric, arguments.target, *layout)
         return 0
     words = [*arguments.words, *later]
     names_file = words and ("=" not in words[0] or Path(words[0]).is_file())

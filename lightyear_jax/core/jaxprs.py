@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from lightyear_jax.core.trees import Tree, nbytes
+from lightyear_jax.core.trees import Tree, nbytes, rebuilt
 
 Handler = Callable[[Any, list[Any]], Sequence[Any]]
 """(an equation, its operands) -> its results."""
@@ -26,7 +26,7 @@ class Program:
     def run(self, handle: Handler, *args: Tree) -> Tree:
         """Call the function again, with `handle` evaluating each equation."""
         outputs = _evaluate(self.jaxpr, self.consts, jax.tree.leaves(args), handle)
-        return jax.tree.structure(self.result).unflatten(outputs)
+        return rebuilt(self.result, outputs)
 
     def activation_bytes(self) -> int:
         """A rough size of what its gradient holds: a few arrays for each layer's result."""

@@ -92,7 +92,8 @@ def _noun(annotation: Any) -> str:
 
 def _checked(field: dataclasses.Field[Any], given: Any, key: str) -> Any:
     value = _plain(given)
-    literal = field.type
+    annotation: Any = field.type
+    literal = annotation
     if typing.get_origin(literal) in (types.UnionType, typing.Union):
         literal = typing.get_args(literal)[0]
     if typing.get_origin(literal) is Literal and isinstance(value, str):
@@ -100,7 +101,7 @@ def _checked(field: dataclasses.Field[Any], given: Any, key: str) -> Any:
     strict = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
     bounds = pydantic.Field(**field.metadata.get("limits", {}))
     try:
-        value = pydantic.TypeAdapter(field.type, config=strict).validate_python(value)
+        value = pydantic.TypeAdapter(annotation, config=strict).validate_python(value)
         for item in value if isinstance(value, tuple) else [value]:
             if isinstance(item, int | float):
                 pydantic.TypeAdapter(Annotated[float, bounds]).validate_python(item)

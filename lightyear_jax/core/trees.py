@@ -1,7 +1,7 @@
 """Maths on pytrees. A *stack* is a tree whose leaves have a leading client axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -104,10 +104,14 @@ def normalised(weights: Array) -> Array:
     return weights / jnp.where(total > 0, total, 1)
 
 
+def rebuilt(like: Tree, leaves: Iterable[Any]) -> Tree:
+    """A tree shaped as `like`, with `leaves` in place of its own."""
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
 def map_random(fn: Callable[..., Array], key: Array, tree: Tree, *rest: Tree) -> Tree:
     """`fn(key, leaf, ...)` over the leaves, with a key for each."""
-    structure = jax.tree.structure(tree)
-    keys = structure.unflatten(list(jax.random.split(key, structure.num_leaves)))
+    keys = rebuilt(tree, jax.random.split(key, len(jax.tree.leaves(tree))))
     return jax.tree.map(fn, keys, tree, *rest)
 
 

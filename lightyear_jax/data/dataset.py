@@ -67,7 +67,7 @@ class Dataset:
         if not self.segmentation:
             return self.y
         area = np.count_nonzero(self.y, axis=(1, 2))
-        return np.searchsorted(np.quantile(area, [0.25, 0.5, 0.75]), area)
+        return np.searchsorted(np.quantile(area, [0.25, 0.5, 0.75]), area)  # type: ignore[no-any-return]
 
     @cached_property
     def digest(self) -> str:

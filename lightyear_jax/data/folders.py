@@ -43,9 +43,7 @@ def _images_under(root: Path) -> list[Path]:
     if not images:
         raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)}). {_LAYOUTS}")
     if others:
-        warn(
-            f"{len(others)} files under {root} are not images and are not used, such as {others[0]}."
-        )
+        warn(f"{len(others)} files under {root} are unused, being no images, such as {others[0]}.")
     return sorted(images, key=lambda path: natural_order(path.as_posix()))
 
 

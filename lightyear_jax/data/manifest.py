@@ -157,5 +157,5 @@ def _check_consistent(found: list[Entry]) -> None:
             name = getattr(entry, column) or ""
             if (other := spellings.setdefault((column, name.casefold()), name)) != name:
                 raise InputError(
-                    f"{entry.place}: the {column} {name!r} is {other!r} elsewhere. Spell it one way."
+                    f"{entry.place}: the {column} {name!r} is {other!r} elsewhere. Match them."
                 )

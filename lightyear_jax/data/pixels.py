@@ -38,7 +38,7 @@ def resize_mask(mask: Rows, size: tuple[int, ...]) -> Rows:
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(mask.shape, size, strict=True)
     )
-    return mask[np.ix_(rows, columns)]
+    return mask[np.ix_(rows, columns)]  # type: ignore[no-any-return]
 
 
 def conform_dataset(

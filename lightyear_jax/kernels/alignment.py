@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -154,7 +155,7 @@ def _of_features(features: Array, real: Array) -> Signature:
     scale = jnp.abs(jnp.where(real[:, None], features, 0)).max()
     centred = _centred(features / scale, real)
     spread = jnp.abs(centred).max()
-    centred /= jnp.where(spread > 8 * jnp.finfo(centred.dtype).eps, spread, jnp.nan)
+    centred /= jnp.where(spread > 8 * np.finfo(centred.dtype).eps, spread, jnp.nan)
     if centred.shape[1] < len(centred):
         return Signature(features=centred / jnp.sqrt(jnp.linalg.norm(centred.T @ centred)))
     kernel = centred @ centred.T
@@ -164,5 +165,5 @@ def _of_features(features: Array, real: Array) -> Signature:
 def _of_kernel(kernel: Array, real: Array) -> Signature:
     kernel = jnp.where(real[:, None] & real[None], kernel, 0)
     centred = _centred(_centred(kernel / jnp.abs(kernel).max(), real).T, real)
-    above_rounding = jnp.abs(centred).max() > 8 * jnp.finfo(centred.dtype).eps
+    above_rounding = jnp.abs(centred).max() > 8 * np.finfo(centred.dtype).eps
     return Signature(kernel=centred / jnp.where(above_rounding, jnp.linalg.norm(centred), jnp.nan))

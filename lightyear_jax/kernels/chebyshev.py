@@ -64,8 +64,8 @@ def solve(
 
     first = jnp.minimum(times[0], 2 / (radius(start) + 1e-30))
     progress = _Progress(jnp.zeros_like(first), start, derivative(start), first, jnp.ones((), int))
-    progress, (values, slopes) = lax.scan(advance, progress, times)
-    return values, slopes, progress.evaluations
+    progress, reached = lax.scan(advance, progress, times)
+    return *reached, progress.evaluations
 
 
 def _next_polynomial(w0: Array, last: Array, before: Array) -> Array:

@@ -152,13 +152,9 @@ def evolve_along(
     found = jnp.isfinite(losses[best])
     start = trees.floats(params)
     moved = trees.where(found, trees.add(start, trees.take(updates, best)), start)
-    structure = jax.tree.structure(variables["params"])  # frozen or boxed, as it was given
-    leaves = zip(
-        jax.tree.leaves(trees.merge(moved, params)),
-        jax.tree.leaves(variables["params"]),
-        strict=True,
-    )
-    evolved = structure.unflatten(new.astype(jnp.result_type(old)) for new, old in leaves)
+    given = variables["params"]  # frozen or boxed, perhaps
+    evolved = trees.rebuilt(given, jax.tree.leaves(trees.merge(moved, params)))
+    evolved = jax.tree.map(lambda new, old: new.astype(jnp.result_type(old)), evolved, given)
     info = {
         "losses": losses,
         "best_step": found * jnp.asarray(steps)[best],

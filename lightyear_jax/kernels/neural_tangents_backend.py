@@ -59,7 +59,7 @@ def kernel(
     leaves = trees.named_leaves(params)
 
     def outputs(chosen: dict[str, Array], x: Array) -> Array:
-        whole = jax.tree.structure(params).unflatten({**leaves, **chosen}.values())
+        whole = trees.rebuilt(params, {**leaves, **chosen}.values())
         return network(whole, x).reshape(len(x), -1)
 
     axes = {"trace_axes": (), "diagonal_axes": (-1,)} if per_class else {"trace_axes": (-1,)}

@@ -12,7 +12,7 @@ from lightyear_jax.methods.server_round import ServerRule
 
 
 class Afa(ServerRule):
-    """Drop outliers by cosine to the average, which weighs by reputation; block repeat offenders."""
+    """Drop outliers by cosine to the reputation-weighted average, and block repeat offenders."""
 
     prior: float = option(3.0, "a reputation starts as Beta(prior, prior)", gt=0)
     slack: float = option(2.0, "ξ: deviations from the median that are allowed at first", ge=0)

@@ -42,14 +42,14 @@ class JacobianCodec:
           foreign: [members], false for the receiver itself, whose rows are never compressed.
           most: the most rows of any sender.
         """
-        leaves, structure = jax.tree.flatten(trees.floats(params))
+        floats = trees.floats(params)
+        leaves = jax.tree.leaves(floats)
         classes = jax.eval_shape(network, params, x).shape[1]
 
         def jacobians(x: Array, label: Array) -> list[Array]:
             def output(leaves: list[Array], sample: Array) -> Array:
-                return network(trees.merge(structure.unflatten(leaves), params), sample[None])[
-                    0, label
-                ]
+                whole = trees.merge(trees.rebuilt(floats, leaves), params)
+                return network(whole, sample[None])[0, label]
 
             per_sample = with_fast_layouts(jax.vmap(jax.grad(output), (None, 0)))
             return [leaf.reshape(len(x), -1) for leaf in per_sample(leaves, x)]
@@ -76,7 +76,7 @@ class JacobianCodec:
 
             zeros = [jnp.zeros((len(residuals), leaf.size), leaf.dtype) for leaf in leaves]
             totals = zip(lax.fori_loop(0, classes, add_class, zeros), leaves, strict=True)
-            return structure.unflatten(total.reshape(-1, *leaf.shape) for total, leaf in totals)
+            return trees.rebuilt(floats, (total.reshape(-1, *leaf.shape) for total, leaf in totals))
 
         kernel = lax.fori_loop(0, classes, add_class, jnp.zeros((len(x), len(x)), leaves[0].dtype))
         return Tangent(kernel / classes, pull_back)

@@ -101,7 +101,7 @@ class DisPfl(Gossip):
 
 def erk_counts(params: Tree, density: float) -> Tree:
     """How many weights of each tensor to keep: Erdős–Rényi–kernel, so in proportion to Σ shape."""
-    leaves, structure = jax.tree.flatten(params)
+    leaves = jax.tree.leaves(params)
     sizes = np.array([math.prod(leaf.shape) for leaf in leaves])
     spans = np.array([max(1, sum(leaf.shape)) for leaf in leaves])
     dense = np.zeros(len(leaves), bool)
@@ -113,7 +113,7 @@ def erk_counts(params: Tree, density: float) -> Tree:
         if not np.any(counts > sizes):
             break
         dense |= counts > sizes
-    return structure.unflatten(np.clip(np.rint(counts), 1, sizes).astype(int).tolist())
+    return trees.rebuilt(params, np.clip(np.rint(counts), 1, sizes).astype(int).tolist())
 
 
 def _largest(magnitudes: Array, among: Array, count: Array | int) -> Array:

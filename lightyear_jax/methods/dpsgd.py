@@ -27,7 +27,7 @@ class DPsgd(DFedAvg):
         if self.form == "original" and (attack.poisons_data or attack.reads_updates):
             raise InputError(
                 "The original D-PSGD sends its weights before it trains, so an attack on training "
-                "or on updates has nothing to act on. Set method.form = epoch, or attack the weights."
+                "or on updates has nothing to act on. Set method.form = epoch, or attack weights."
             )
         if self.form == "original" and setting.trainer.options.epochs != 1:
             raise InputError("The original D-PSGD takes one minibatch a round. Unset train.epochs.")

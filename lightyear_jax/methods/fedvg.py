@@ -63,7 +63,7 @@ class AveragingRule(ServerRule):
             return (1 - self.blend) * trees.normalised(scores) + self.blend * cohort.by_size(usable)
 
         shared = {name: weights(group) for name, group in groups.items()}
-        return jax.tree.structure(cohort.updates).unflatten(shared[self._group(n)] for n in norms)
+        return trees.rebuilt(cohort.updates, (shared[self._group(n)] for n in norms))
 
     def _norms(self, model: Variables, update: Tree, trainer: Trainer, validation: Samples) -> Tree:
         measured = update if self.norm == "delta" else trainer.gradient(model, validation)

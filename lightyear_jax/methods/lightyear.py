@@ -57,7 +57,7 @@ class DampedAverage(PeerRule):
 
 
 class Lightyear(DampedAverage):
-    """Average with the neighbours whose tangent kernel on your validation data agrees with yours."""
+    """Average with neighbours whose tangent kernel on your validation data agrees with yours."""
 
     tau: float = option(0.6, "τ: the least agreement that is accepted", ge=-1, le=1)
     score: Literal["logits", "softmax", "full", "calibration", "cosine"] = option(

@@ -39,7 +39,7 @@ class LightyearGuarded(Lightyear):
         nothing = trees.zeros_like(gathering.exchange.sent)
         untried = jnp.full((len(ranks), ranks.shape[1] + 1), jnp.inf)
         _, losses = lax.fori_loop(0, agreed.sum(1).max() + 1, try_prefix, (nothing, untried))
-        return agreed & (ranks < losses.argmin(axis=1, keepdims=True))
+        return agreed & (ranks < losses.argmin(axis=1, keepdims=True))  # type: ignore[no-any-return]
 
     def least_validation(self, segmentation: bool) -> int:
         return max(1, super().least_validation(segmentation))

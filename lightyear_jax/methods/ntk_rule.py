@@ -97,16 +97,16 @@ class NtkRule(Rule):
             raise InputError("Compressed Jacobians are formed explicitly. Unset method.backend.")
         if self.batches * self.subsample > setting.train_sizes.max():
             raise InputError(
-                f"method.batches × method.subsample exceeds the {setting.train_sizes.max()} samples "
-                "of the largest client. Lower one of them."
+                f"method.batches × method.subsample exceeds the {setting.train_sizes.max()} "
+                "samples of the largest client. Lower one of them."
             )
         side, needed = self.kernel_side(setting), self.client_memory(setting)
         if side > MAX_KERNEL_SIDE or needed > setting.memory:
             raise InputError(
                 f"A kernel over {side:,} samples of {self.members(setting)} clients needs about "
-                f"{human_bytes(needed)}. The budget is {human_bytes(setting.memory)}, and the limit "
-                f"{MAX_KERNEL_SIDE:,} samples. Lower data.samples_per_client or topology.degree, "
-                "or raise method.batches or method.subsample."
+                f"{human_bytes(needed)}. The budget is {human_bytes(setting.memory)}, and the "
+                f"limit {MAX_KERNEL_SIDE:,} samples. Lower data.samples_per_client or "
+                "topology.degree, or raise method.batches or method.subsample."
             )
         return self
 

@@ -174,9 +174,9 @@ class PeerRound(Round[PeerRule]):
         )
         neighbours, mask = federation.graph.at(state.round)
         exchange = Exchange(axis, rule.encode(sent, axis), neighbours, mask)
-        common = (state.round, federation.rounds, self.trainer)
+        common = {"round": state.round, "rounds": federation.rounds, "trainer": self.trainer}
         peers = Peer(
-            *trees.repeat(common, len(federation.ids)),
+            **trees.repeat(common, len(federation.ids)),
             model=trained["model"],
             start=start,
             memory=trained["memory"],

@@ -80,7 +80,7 @@ class LinenModel(Model):
         self.module = module
 
     def init(self, key: Array) -> Variables:
-        mode = mode_arguments(self.module.__call__, train=False)
+        mode: dict[str, Any] = mode_arguments(self.module.__call__, train=False)
         variables = self.module.init(key, jnp.zeros(self.example.shape), **mode)
         return dict(unfreeze(nn.meta.unbox(variables)))
 

@@ -152,7 +152,7 @@ class Anatomy:
     def run(
         self, params: Tree, sample: Tree, layers: Sequence[Linear], nudges: Sequence[Array] = ()
     ) -> tuple[Array, list[tuple[Array, Array]]]:
-        """The output, and each layer's input and weight. `nudges` are added to the layers' results."""
+        """The output, and each layer's input and weight. `nudges` add to the layers' results."""
         places = {id(layer.eqn): index for index, layer in enumerate(layers)}
         inputs: dict[int, tuple[Array, Array]] = {}
 

@@ -70,7 +70,7 @@ def check_output(model: Model, classes: int, segmentation: bool) -> None:
     with plugins.blame_user_code():
         if not model.shapes.get("params"):
             raise InputError("The model has no parameters to train. Choose another model.name.")
-        output = jax.eval_shape(lambda *a: model.forward(*a, None)[0], model.shapes, model.example)
+        output = jax.eval_shape(model.forward, model.shapes, model.example, None)[0]
     wanted = (1, *(model.input_shape[:2] if segmentation else ()), classes)
     found = getattr(output, "shape", type(output).__name__)
     if found != wanted and (classes, found) != (2, (*wanted[:-1], 1)):

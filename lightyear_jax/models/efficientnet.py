@@ -36,8 +36,8 @@ class InvertedBottleneck(nn.Module):
         y = y * nn.sigmoid(nn.Dense(wide)(nn.silu(squeezed)))
         y = batch_norm(train)(conv(self.channels, 1)(y))
         if self.stride > 1 or x.shape != y.shape:
-            return y
-        return x + nn.Dropout(self.skip_rate, (1, 2, 3), deterministic=not train)(y)
+            return y  # type: ignore[no-any-return]
+        return x + nn.Dropout(self.skip_rate, (1, 2, 3), deterministic=not train)(y)  # type: ignore[no-any-return]
 
 
 class EfficientNetB0(nn.Module):

@@ -10,6 +10,8 @@ from jax import Array
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.models.adapter import Model, mode_arguments
 
+_split: Callable[..., Any] = nnx.split  # its declared result cannot be unpacked
+
 
 class NnxModel(Model):
     """`params` holds the module's `nnx.Param`s, and `batch_stats` the rest but its random keys."""
@@ -24,7 +26,7 @@ class NnxModel(Model):
     def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
         # A fresh module brings fresh dropout keys. The compiler drops its unused initial weights.
         fresh = self.create(nnx.Rngs(jax.random.key(0) if key is None else key))
-        graph, params, streams, buffers = nnx.split(fresh, nnx.Param, nnx.RngState, ...)
+        graph, params, streams, buffers = _split(fresh, nnx.Param, nnx.RngState, ...)
         params, streams, buffers = jax.tree.map(lambda leaf: leaf, (params, streams, buffers))
         nnx.replace_by_pure_dict(params, variables["params"])
         nnx.replace_by_pure_dict(buffers, variables.get("batch_stats", {}))
@@ -39,16 +41,16 @@ class NnxModel(Model):
 
 def copier(module: nnx.Module) -> Callable[[nnx.Rngs], nnx.Module]:
     """A factory for a module that is already built: it keeps its weights, and gets new keys."""
-    graph, streams, rest = nnx.split(module, nnx.RngKey, ...)
+    graph, streams, rest = _split(module, nnx.RngKey, ...)
 
     def create(rngs: nnx.Rngs) -> nnx.Module:
         fresh = jax.tree.map(lambda _: rngs(), streams)
-        return nnx.merge(graph, fresh, rest, copy=True)
+        return nnx.merge(graph, fresh, rest, copy=True)  # type: ignore[no-any-return]
 
     return create
 
 
 def _variables(module: nnx.Module) -> Variables:
-    _, params, _, buffers = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    _, params, _, buffers = _split(module, nnx.Param, nnx.RngState, ...)
     collections = {"params": nnx.to_pure_dict(params), "batch_stats": nnx.to_pure_dict(buffers)}
     return {name: tree for name, tree in collections.items() if tree}

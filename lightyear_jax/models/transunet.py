@@ -31,7 +31,7 @@ class StandardisedConv(nn.Module):
             [(self.size // 2,) * 2] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
-        return nn.GroupNorm(math.gcd(32, self.channels))(x)
+        return nn.GroupNorm(math.gcd(32, self.channels))(x)  # type: ignore[no-any-return]
 
 
 class Bottleneck(nn.Module):

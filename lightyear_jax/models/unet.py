@@ -25,7 +25,7 @@ class DoubleConv(nn.Module):
 
 
 def enlarge(x: Array, height: int, width: int) -> Array:
-    return jax.image.resize(x, (len(x), height, width, x.shape[-1]), "bilinear")
+    return jax.image.resize(x, (len(x), height, width, x.shape[-1]), "bilinear")  # type: ignore[no-any-return]
 
 
 class UNet(nn.Module):

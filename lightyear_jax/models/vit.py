@@ -29,7 +29,7 @@ class Encoder(nn.Module):
             y = nn.LayerNorm(self.epsilon, name=f"after_{i}")(x)
             y = drop(nn.gelu(nn.Dense(4 * width, name=f"expand_{i}")(y), approximate=False))
             x += drop(nn.Dense(width, name=f"contract_{i}")(y))
-        return nn.LayerNorm(self.epsilon, name="norm")(x)
+        return nn.LayerNorm(self.epsilon, name="norm")(x)  # type: ignore[no-any-return]
 
 
 class ViT(nn.Module):

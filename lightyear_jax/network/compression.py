@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lightyear_jax.core.trees import Tree
@@ -37,7 +38,7 @@ class Codebook(NamedTuple):
         """For sending the `keep` entries of largest magnitude, or all of them."""
         threshold = jnp.zeros(())
         if keep is not None:  # zeros are never sent, even where they tie for the last places
-            threshold = jnp.maximum(kth_largest(jnp.abs(tensor), keep), jnp.finfo("float32").tiny)
+            threshold = jnp.maximum(kth_largest(jnp.abs(tensor), keep), np.finfo("float32").tiny)
         return cls(threshold, tensor.min(), tensor.max())
 
     def apply(self, block: Array, bits: int | None) -> Array:

@@ -20,7 +20,7 @@ from lightyear_jax.runs import devices
 
 
 class Checkpoints:
-    """`checkpoints/ROUND/`: Orbax's `arrays/`, and an `index.json` of checksums and model leaves."""
+    """`checkpoints/ROUND/`: Orbax's `arrays/`, and `index.json` of checksums and model leaves."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "checkpoints"
@@ -60,7 +60,7 @@ class Checkpoints:
             name: target(name, leaf) for name, leaf in trees.named_leaves({"state": shapes}).items()
         }
         stored = read_arrays(path, targets)
-        return jax.tree.structure(shapes).unflatten(stored[name] for name in targets)  # type: ignore[no-any-return]
+        return trees.rebuilt(shapes, (stored[name] for name in targets))  # type: ignore[no-any-return]
 
     def intact(self, latest: int) -> Iterator[Path]:
         """The sound checkpoints of round `latest` or before, newest first."""
@@ -86,7 +86,7 @@ class Checkpoints:
                 self._discard(path)
 
     def _publish(self, partial: Path, method: Method, state: State, keep: int) -> None:
-        names = jax.tree.structure(state).unflatten(trees.named_leaves({"state": state}))
+        names = trees.rebuilt(state, trees.named_leaves({"state": state}))
         common, own = map(trees.named_leaves, method.model_parts(names))
         index = {
             "common": common,

@@ -60,7 +60,8 @@ def check(file: str | None, overrides: list[str]) -> int:
         config, sizes = experiment.config, list(map(len, experiment.arrays.assignment.clients))
         print(
             f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
-            f"with {min(sizes):,} to {max(sizes):,} samples, of whom {len(experiment.attackers)} attack."
+            f"with {min(sizes):,} to {max(sizes):,} samples, "
+            f"of whom {len(experiment.attackers)} attack."
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])
     jobs = sweeps.load_jobs(grid.expand(file, settings.parse_overrides(overrides)))
@@ -98,7 +99,7 @@ def list_everything(topic: str | None) -> int:
         print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
     if topic in (None, "options"):
         print("\nOptions, with their defaults")
-        for section, cls in {"": RunOptions, **configs.SECTIONS}.items():
+        for section, cls in [("", RunOptions), *configs.SECTIONS.items()]:
             _print_options(cls, section and f"{section}.", {})
     return 0
 

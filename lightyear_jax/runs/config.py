@@ -237,7 +237,8 @@ def _model(table: Mapping[str, Any], passed: Any) -> tuple[ModelChoice, Any, dic
         rest = _own_options(source, rest, "model", choice.name)
     if choice.pretrained and choice.name not in pretrained.NAMINGS:
         raise InputError(
-            f"model.pretrained works for {', '.join(pretrained.NAMINGS)}, not {choice.name}. Unset it."
+            f"model.pretrained works for {', '.join(pretrained.NAMINGS)}, "
+            f"not {choice.name}. Unset it."
         )
     return choice, source, rest
 
@@ -276,7 +277,7 @@ def _attack(table: Mapping[str, Any]) -> tuple[AttackChoice, Attack]:
     if (name == "none") == bool(choice.clients):
         warn("Nobody attacks where attack.name = none or attack.clients = 0.")
     if name == "none" or not (choice.clients or attack.measure_name):
-        return AttackChoice(), Attack()  # one run serves every attack's control
+        return AttackChoice(), ATTACKS["none"]()  # one run serves every attack's control
     return choice.replace(name=name), attack
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -154,10 +154,11 @@ def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
 
 def state_shapes(method: Method, axis: ClientAxis) -> State:
     """The state's shapes, from a federation without data."""
-    nothing: Any = None
-    hollow = Federation(*[nothing] * 9, clients=method.clients, axis=axis)
+    fields: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Federation))
+    fields.update(clients=method.clients, axis=axis)
+    hollow = Federation(**fields)
     with plugins.blame_user_code():
-        return jax.eval_shape(lambda: method.init(jax.random.key(0), hollow))  # type: ignore[no-any-return]
+        return cast(State, jax.eval_shape(lambda: method.init(jax.random.key(0), hollow)))
 
 
 def _attackers(config: Config) -> Rows:
@@ -167,7 +168,8 @@ def _attackers(config: Config) -> Rows:
         len(set(chosen)) < len(chosen) or max(chosen, default=0) >= clients
     ):
         raise InputError(
-            f"attack.clients = {list(chosen)} is not valid. Give distinct ids from 0 to {clients - 1}."
+            f"attack.clients = {list(chosen)} is not valid. "
+            f"Give distinct ids from 0 to {clients - 1}."
         )
     count = len(chosen) if isinstance(chosen, tuple) else chosen
     if count >= clients:
@@ -197,10 +199,11 @@ def _plan_memory(
     if held + working > setting.memory:
         raise InputError(
             f"The run needs about {human_bytes(held + working)} a device: "
-            f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in all, "
-            f"and {human_bytes(working)} to train one. The budget is {human_bytes(setting.memory)}. "
-            "Lower data.clients, data.samples_per_client, data.size, train.batch_size or the "
-            "model's size; use more devices; or raise compute.memory."
+            f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in "
+            f"all, and {human_bytes(working)} to train one. The budget is "
+            f"{human_bytes(setting.memory)}. Lower data.clients, data.samples_per_client, "
+            "data.size, train.batch_size or the model's size; use more devices; or raise "
+            "compute.memory."
         )
     chunk = 1
     if not setting.trainer.on_cpu:

@@ -118,9 +118,7 @@ def _read_weights(path: Path, model: Model, clients: int) -> Weights:
             for name, stored in stored_names.items()
         }
         found = checkpoints.read_arrays(path, targets) if targets else {}
-        tree = jax.tree.structure(model.shapes).unflatten(
-            found.get(stored_names.get(n, "")) for n in shapes
-        )
+        tree = trees.rebuilt(model.shapes, (found.get(stored_names.get(n, "")) for n in shapes))
         return {name: branch for name, branch in tree.items() if jax.tree.leaves(branch)}
 
     whole = {name: f"global_model/{name}" for name in shapes}

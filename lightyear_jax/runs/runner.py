@@ -96,7 +96,7 @@ class _Run:
 
     def finish(self, watch: Watcher) -> Result:
         scores = None
-        with stopping.deferred_signals() if self.checkpoints else nullcontext([]) as signals:
+        with stopping.deferred_signals(bool(self.checkpoints)) as signals:
             while not self._is_over():
                 scores = self._advance()
                 watch(self.metrics[-1])
@@ -132,8 +132,8 @@ class _Run:
         if state and self.config.rule.uses_total_rounds and planned != self.config.run.rounds:
             warn(
                 f"{self.config.method.name}'s schedule depends on the total number of rounds. The "
-                f"first {int(state.round)} ran as part of {planned}, so the result will differ from "
-                f"a fresh run of {self.config.run.rounds}."
+                f"first {int(state.round)} ran as part of {planned}, so the result will differ "
+                f"from a fresh run of {self.config.run.rounds}."
             )
         return state
 

@@ -13,7 +13,7 @@ def stop(number: int) -> NoReturn:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
+def deferred_signals(enabled: bool) -> Iterator[list[int]]:
     """A list that gains the number of a stop signal when one arrives."""
     received: list[int] = []
 
@@ -23,7 +23,7 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if enabled and on_main_thread else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

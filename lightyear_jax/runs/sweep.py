@@ -25,7 +25,7 @@ class Job:
 
     @property
     def name(self) -> str | None:
-        """Its folder under `runs/`. Runs with the same identity share one, whatever their labels."""
+        """Its folder under `runs/`. Runs of one identity share it, whatever their labels."""
         if self.inputs is None:
             return None
         config = self.cell.config
@@ -99,7 +99,7 @@ def _write_manifest(jobs: list[Job], out: Path) -> None:
 
 
 def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
-    """Run a job unless it is finished. What stops it is recorded under `problems/`, and returned."""
+    """Run a job unless it is finished. What stops it goes under `problems/`, and is returned."""
     assert job.inputs is not None
     assert job.name is not None
     folder, note = RunFolder(out / "runs" / job.name), out / "problems" / f"{job.name}.txt"

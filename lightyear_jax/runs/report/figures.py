@@ -90,14 +90,14 @@ class Figures:
         """A sweep of one column, on one page."""
         if (runs := self._selecting_runs) and not self.layout.columns:
             figure = Figure(figsize=(max(7, 1 + 1.9 * len(runs)), 7), layout="constrained")
-            top, bottom = figure.subfigures(2, 1, height_ratios=[3, 4])
+            top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, 4]).flat
             self._curves(top.subplots(), self.groups, "round")
             top.legend(*self._legend(""), loc="outside right center")
             _draw_acceptance(bottom, runs)
             yield figure
 
     def class_mix(self) -> Iterator[Figure]:
-        mixes = {}
+        mixes: dict[str, tuple[list[str], Rows]] = {}
         for group in self.groups:
             about = (
                 group.done[0].folder.description if group.done and group.done[0].folder else None

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,34 +14,24 @@ from rich.text import Text
 
 from lightyear_jax.runs.report.tables import Table
 
+
+def _greek_name(letter: str) -> str:
+    return unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+
+
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"},
-    **{"*": "{*}", "±": r"$\pm$", "–": "--", "\n": " "},
-    **{
-        letter: f"$\\{name}$"
-        for letter, name in zip(
-            "αβγδεηθκλμξρστ",
-            [
-                "alpha",
-                "beta",
-                "gamma",
-                "delta",
-                "epsilon",
-                "eta",
-                "theta",
-                "kappa",
-                "lambda",
-                "mu",
-                "xi",
-                "rho",
-                "sigma",
-                "tau",
-            ],
-            strict=True,
-        )
-    },
+    **{character: f"{{{character}}}" for character in "[]*"},
+    **{letter: f"$\\{_greek_name(letter)}$" for letter in "αβγδεηθκλμξρστ"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "–": "--",
+    "\n": " ",
 }
 
 

@@ -1,4 +1,4 @@
-"""A folder's runs, grouped into the cells of a table. Tuning is decided here, on validation data."""
+"""A folder's runs, grouped into the cells of a table. Tuning is decided here, by validation."""
 
 import math
 import statistics
@@ -92,7 +92,7 @@ def read_runs(root: Path) -> list[Run]:
     if (description := folder.description) is None:
         raise InputError(f"{root} holds no sweep and no run. Give the --out of one.")
     identity = description["identity"]
-    entry = {"variant": "", "point": {}, "candidate": {}, "refusal": None, "run": ""}
+    entry: Record = {"variant": "", "point": {}, "candidate": {}, "refusal": None, "run": ""}
     entry |= {
         "seed": identity["seed"],
         "method": identity["method.name"],

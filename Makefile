@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo lint test test-slow benchmarks
+
+install: $(VENV)/installed
+
+# neural-tangents declares TensorFlow, which the part that we use does not need.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps neural-tangents==0.6.5
+	touch $@
+
+# PyTorch is the peer of the benchmarks, and the oracle for pretrained weights.
+.venv-torch/installed: benchmarks/torch-requirements.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --requirement $<
+	touch $@
+
+demo: install
+	$(BIN)/lightyear sweep experiments/demo.toml --out out/demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: install
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-slow: install .venv-torch/installed
+	XLA_FLAGS= $(BIN)/pytest -m slow $(ARGS)
+
+benchmarks: install .venv-torch/installed
+	$(BIN)/python -m benchmarks $(ARGS)
