@@ -1,0 +1,81 @@
+"""The environment, which must be set before JAX starts, and fixtures that many tests share."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+# The tests' time goes into compiling, which these flags make up to four times faster.
+_QUICK_COMPILER = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_use_fusion_emitters=false" if metadata.version("jaxlib").startswith("0.10.") else "",
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILER))
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit all of this
+    _scratch = Path(tempfile.mkdtemp(prefix="lightyear-tests-"))
+    atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+    os.environ.update(
+        JAX_NUM_CPU_DEVICES="8",
+        JAX_NUMPY_RANK_PROMOTION="raise",
+        JAX_COMPILATION_CACHE_DIR=str(_scratch / "compiled"),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
+        LIGHTYEAR_CACHE=str(_scratch / "cache"),
+        LIGHTYEAR_FASHION_MNIST_URL=(_scratch / "no-downloads").as_uri(),
+        TFDS_DATA_DIR=str(_scratch / "tfds"),
+        NO_GCE_CHECK="true",
+    )
+
+import numpy as np
+import pytest
+import tomli_w
+from hypothesis import settings
+
+from lightyear_jax import cli
+from lightyear_jax.data import fashion_mnist
+from tests.helpers import TINY, small_images
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tiny_file(tmp_path):
+    """A config file of `TINY`, beside its images."""
+    np.savez(tmp_path / "images.npz", **small_images())
+    path = tmp_path / "tiny.toml"
+    path.write_text(tomli_w.dumps(TINY | {"data.source": "images.npz"}))
+    return path
+
+
+@pytest.fixture
+def lightyear(capsys):
+    """Runs the command in this process, and returns its status, output and errors."""
+
+    def command(*words):
+        capsys.readouterr()
+        status = cli.main(list(map(str, words)))
+        return status, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("LIGHTYEAR_TEST_DATA"):
+        pytest.skip("LIGHTYEAR_TEST_DATA is not set")
+    return Path(os.environ["LIGHTYEAR_TEST_DATA"])
+
+
+@pytest.fixture
+def full_fashion_mnist():
+    if not fashion_mnist.DEBIAN.is_dir():
+        pytest.skip("Debian's dataset-fashion-mnist is not installed")
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("lightyear_jax.runs.report.figures.Figures.write", lambda *_: [])

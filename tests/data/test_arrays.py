@@ -1,0 +1,150 @@
+"""Sources that hold arrays: .npz, IDX, LEAF and TFDS."""
+
+import gzip
+import json
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lightyear_jax import InputError
+from lightyear_jax.core import host
+from tests.data.files import load, names, noise
+
+X, Y = noise(6, 5, 5), np.array([0, 1, 2, 0, 1, 2])
+
+
+def test_our_keys(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X[:4], y=Y[:4], site=[*"bbaa"], x_test=X[4:], y_test=Y[4:])
+    dataset = load(tmp_path / "a.npz")
+    np.testing.assert_array_equal(dataset.x[..., 0], X)
+    assert dataset.y.tolist() == Y.tolist()
+    assert dataset.site.tolist() == [1, 1, 0, 0, -1, -1]
+    assert dataset.role.tolist() == [0, 0, 0, 0, 2, 2]
+
+
+def test_medmnist_keys(tmp_path):
+    parts = zip(["train", "val", "test"], np.split(X, 3), np.split(Y[:, None], 3), strict=True)
+    arrays = {f"{n}_{k}": a for n, x, y in parts for k, a in {"images": x, "labels": y}.items()}
+    np.savez(tmp_path / "a.npz", **arrays)
+    dataset = load(tmp_path / "a.npz")
+    assert (dataset.y.tolist(), dataset.role.tolist()) == (Y.tolist(), [0, 0, 1, 1, 2, 2])
+
+
+def test_masks_of_0_and_255():
+    dataset = load({"x": X, "y": (X > 128) * 255})
+    assert dataset.segmentation
+    np.testing.assert_array_equal(dataset.y, X > 128)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": X}, "holds images. Give x and y"),
+        ({"x": X}, "only one of x and y"),
+        ({"x": X, "y": Y[:5]}, "one label an image"),
+        ({"x": X, "y": np.eye(3)[Y]}, "one-hot"),
+        ({"x": X, "y": Y - 1}, "Row 0 .* the label -1"),
+        ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, "Row 2 .* no label"),
+        ({"x": np.where(X[3, 0, 0] == X, np.nan, X)[3:], "y": Y[3:]}, "Row 0 .* NaN"),
+        ({"x": noise(6, 3, 8, 8), "y": Y}, "channels-first"),
+        ({"x": X, "y": Y, "site": [1, 2]}, "2 entries"),
+        ({"x": X, "y": np.array([{}] * 6)}, "no Python objects"),
+    ],
+)
+def test_bad_arrays(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "a.npz")
+
+
+def test_pickles_are_never_opened(tmp_path):
+    np.save(tmp_path / "a.npy", {"image": X})
+    with pytest.raises(InputError, match="pickle, which is never opened"):
+        load(tmp_path / "a.npy")
+
+
+def test_the_decompressed_size_is_checked_first(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros((6, 1000, 1000), np.uint8), y=Y)
+    monkeypatch.setattr(host, "memory_bytes", lambda: 10**6)
+    with pytest.raises(InputError, match="would take 12 MB"):
+        load(tmp_path / "a.npz")
+
+
+def idx_bytes(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def test_idx(tmp_path):
+    images = tmp_path / "train-images-idx3-ubyte.gz"
+    images.write_bytes(gzip.compress(idx_bytes(X)))
+    (tmp_path / "train-labels.idx1-ubyte").write_bytes(idx_bytes(Y.astype(np.uint8)))
+    np.testing.assert_array_equal(load(tmp_path).x[..., 0], X)
+    images.write_bytes(gzip.compress(idx_bytes(X)[:-1]))
+    with pytest.raises(InputError, match=r"ubyte\.gz is damaged"):
+        load(tmp_path)
+    images.write_bytes(struct.pack(">HBB3I", 0, 8, 3, 10**9, 1000, 1000))
+    with pytest.raises(InputError, match="would take"):
+        load(tmp_path)
+
+
+def write_leaf(path, users):
+    data = {
+        u: {"x": (X[r] / 255).reshape(-1, 25).tolist(), "y": Y[r].tolist()}
+        for u, r in users.items()
+    }
+    sizes = list(map(len, users.values()))
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"users": list(users), "num_samples": sizes, "user_data": data}))
+
+
+def test_leaf(tmp_path):
+    write_leaf(tmp_path / "train" / "all_data_0_niid_train_9.json", {"f1": [0, 1], "f2": [2]})
+    write_leaf(tmp_path / "train" / "all_data_1_niid_train_9.json", {"f3": [3, 4]})
+    write_leaf(tmp_path / "test" / "all_data_0_niid_test_9.json", {"f1": [5]})
+    dataset = load(tmp_path)
+    np.testing.assert_array_equal(dataset.x[..., 0], X, strict=True)
+    assert names(dataset.site, dataset.sites) == ["f1", "f1", "f2", "f3", "f3", "f1"]
+    assert dataset.role.tolist() == [0, 0, 0, 0, 0, 2]
+    assert load(tmp_path, leaf_client="file").site.tolist() == [0, 0, 0, 1, 1, 0]
+
+
+def test_leaf_with_a_wrong_count_is_refused(tmp_path):
+    write_leaf(path := tmp_path / "a.json", {"f1": [0, 1]})
+    path.write_text(path.read_text().replace('"num_samples": [2]', '"num_samples": [3]'))
+    with pytest.raises(InputError, match="f1 has 2 images and 2 labels, not 3"):
+        load(path)
+
+
+def test_tfds_through_the_real_library():
+    import tensorflow_datasets as tfds
+
+    class LightyearSquares(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            image, label = (
+                tfds.features.Image(shape=(5, 5, 3)),
+                tfds.features.ClassLabel(names="abc"),
+            )
+            features = tfds.features.FeaturesDict({"image": image, "label": label})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, manager):
+            return {
+                "train": self._generate_examples(range(4)),
+                "test": self._generate_examples([4, 5]),
+            }
+
+        def _generate_examples(self, rows):
+            for row in rows:
+                yield row, {"image": Image.fromarray(X[row]).convert("RGB"), "label": Y[row]}
+
+    dataset = load("tfds:lightyear_squares")
+    assert dataset.classes == ("a", "b", "c")
+    found = {
+        x[..., 0].tobytes(): facts
+        for x, *facts in zip(dataset.x, dataset.y, dataset.role, strict=True)
+    }
+    assert found == {X[row].tobytes(): [Y[row], 2 * (row > 3)] for row in range(6)}

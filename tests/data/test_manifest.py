@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+
+from lightyear_jax import InputError
+from tests.data.files import grey, load, names, noise, save, values
+
+CLEAN = """path,label,site,patient,split
+scans/0.png,benign,1,7,train
+scans/1.png,malignant,1,7,train
+scans/2.png,benign,2,8,validation
+scans/3.png,malignant,10,9,test
+"""
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    for index in range(4):
+        grey(tmp_path / "scans" / f"{index}.png", index)
+
+    def write(text, encoding="utf-8"):
+        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+        return tmp_path / "list.csv"
+
+    return write
+
+
+def test_a_clean_manifest(manifest):
+    dataset = load(manifest(CLEAN))
+    assert values(dataset) == [0, 1, 2, 3]
+    assert names(dataset.y, dataset.classes) == ["benign", "malignant"] * 2
+    assert names(dataset.site, dataset.sites) == ["1", "1", "2", "10"]
+    assert dataset.patient.tolist() == [0, 0, 1, 2]
+    assert dataset.role.tolist() == [0, 0, 1, 2]
+
+
+AS_SAVED = {
+    "bom": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "header": lambda text: text.replace("path,label,site,patient", " Path ,LABEL,Site,Patient ID"),
+    "blank rows": lambda text: text.replace("train\n", "train\n\n,,,,\n"),
+    "title row": lambda text: "Scans of 2024, all sites\n\n" + text,
+    "windows paths": lambda text: text.replace("/", "\\"),
+    "zero-padded ids": lambda text: text.replace(",1,7,", ",01,007,", 1),
+    "quotes and spaces": lambda text: text.replace(",benign,", ', "benign",'),
+}
+
+
+@pytest.mark.parametrize("change", AS_SAVED)
+def test_a_manifest_as_people_save_it(manifest, change):
+    assert load(manifest(AS_SAVED[change](CLEAN))).digest == load(manifest(CLEAN)).digest
+
+
+def test_utf_16_and_numbers_for_labels(manifest):
+    text = CLEAN.replace("benign", "0").replace("malignant", "1")
+    assert load(manifest(text, "utf-16")).digest == load(manifest(CLEAN)).digest
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("scans/1", "scans/9", r"row 3: there is no file .*9\.png"),
+        ("1.png,malignant", "1.png,", "row 3: the label is empty"),
+        ("1.png,malignant", "1.png,N/A", "row 3: the label is empty"),
+        ("1.png,malignant", "1.png,Benign", "row 3: the label 'Benign' is 'benign' elsewhere"),
+        ("scans/1", "scans/0", "row 3 repeats the image of .*row 2"),
+        (",8,", ",7,", "row 4: patient 7 has another split"),
+        ("test\n", "holdout\n", "row 5: the split is 'holdout'"),
+        ("test\n", "test,extra\n", "row 5 has 6 cells"),
+        ("path,", "where,", "no header row"),
+    ],
+)
+def test_a_bad_row_is_named(manifest, old, new, message):
+    with pytest.raises(InputError, match=f"list.csv.*{message}"):
+        load(manifest(CLEAN.replace(old, new)))
+
+
+def test_a_corrupt_image_is_named(manifest, tmp_path):
+    image = tmp_path / "scans" / "2.png"
+    save(image, noise(4, 4))
+    image.write_bytes(image.read_bytes()[:50])
+    with pytest.raises(InputError, match=r"row 4: cannot read .*2\.png"):
+        load(manifest(CLEAN))
+
+
+def test_a_nan_pixel_is_named(manifest, tmp_path):
+    save(tmp_path / "scans" / "1.tif", np.full((4, 4), np.nan, np.float32))
+    with pytest.raises(InputError, match=r"row 3: .*1\.tif .*NaN"):
+        load(manifest(CLEAN.replace("1.png", "1.tif")))
+
+
+def test_a_mask_of_another_size_is_named(manifest, tmp_path):
+    grey(tmp_path / "mask.png", 255, side=5)
+    with pytest.raises(InputError, match=r"row 3: the mask .*mask\.png is 5×5"):
+        load(manifest("path,mask\nscans/0.png,scans/1.png\nscans/2.png,mask.png\n"))
+
+
+def test_camelyon17_as_wilds_distributes_it(tmp_path):
+    lines = [",patient,node,x_coord,y_coord,tumor,slide,center,split"]
+    for row, (patient, center) in enumerate([("004", 0), ("004", 0), ("021", 1)]):
+        slide = f"patient_{patient}_node_4"
+        grey(tmp_path / "patches" / slide / f"patch_{slide}_x_{row}_y_96.png", row)
+        lines.append(f"{row},{patient},4,{row},96,{row % 2},0,{center},{row % 2}")
+    (tmp_path / "metadata.csv").write_text("\n".join(lines))
+    dataset = load(tmp_path)
+    assert (values(dataset), dataset.y.tolist()) == ([0, 1, 2], [0, 1, 0])
+    assert dataset.site.tolist() == dataset.patient.tolist() == [0, 0, 1]
+
+
+def test_isic19_as_flamby_distributes_it(tmp_path):
+    lines = ["image,target,center,fold,fold2"]
+    for row, fold in enumerate(["train", "train", "test"]):
+        grey(tmp_path / "ISIC_2019_Training_Input_preprocessed" / f"ISIC_{row:07}.jpg", 100 * row)
+        lines.append(f"ISIC_{row:07},{row % 2},{row // 2},{fold},{fold}_{row // 2}")
+    (tmp_path / "train_test_split").write_text("\n".join(lines))
+    dataset = load(tmp_path)
+    assert values(dataset) == pytest.approx([0, 100, 200], abs=1)
+    assert (dataset.site.tolist(), dataset.role.tolist()) == ([0, 0, 1], [0, 0, 2])

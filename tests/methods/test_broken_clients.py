@@ -1,0 +1,42 @@
+"""One client sends NaN, infinity or 1e30."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.helpers import flat, run_tiny
+
+ROBUST = [
+    *("lightyear", "lightyear_guarded", "oracle", "balance", "scclip"),
+    *("krum", "afa", "asmr", "cfl", "median", "trimmed_mean", "fedvg"),
+]
+SETTINGS = {"attack.name": "nan", "attack.clients": [2], "train.lr": 0.01, "train.epochs": 3}
+
+
+def runs(settings):
+    return [run_tiny(SETTINGS | settings | {"attack.value": v}) for v in ("nan", "inf", 1e30)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method.name": name} for name in ROBUST),
+        {"method.name": "scaffold", "method.weighting": "fedvg", "train.lr": 0.1},
+    ],
+    ids=lambda settings: settings["method.name"],
+)
+def test_a_robust_rule_stays_finite_and_learns(settings):
+    for result in runs(settings):
+        assert result.summary["status"] == "done"
+        assert np.isfinite(flat(result.models)).all()
+        assert result.summary["honest_mean"] > max(0.45, result.metrics[0]["honest_mean"])
+
+
+@pytest.mark.parametrize("name", ["fedavg", "dfedavg"])
+def test_an_undefended_method_diverges_without_a_score(name):
+    scores = ("honest_mean", "honest_worst", "all_mean", "validation_mean", "global")
+    for result, key in itertools.product(runs({"method.name": name}), scores):
+        assert result.summary["status"] == "diverged"
+        assert result.summary[key] is None
+        assert "not finite" in result.summary["null_reasons"][key]

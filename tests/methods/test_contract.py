@@ -1,0 +1,58 @@
+"""What every method must do."""
+
+import jax
+import numpy as np
+import pytest
+
+from lightyear_jax import build
+from lightyear_jax.methods.catalogue import METHODS
+from lightyear_jax.methods.ntk_rule import NtkRule
+from lightyear_jax.runs import compiled
+from tests.helpers import TINY, assert_close, run_tiny, small_images, without_seconds
+
+SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}
+OWN = {"dfedavgm": {"train.lr": 0.02}, "dfedsam": {"train.lr": 0.01}, "dispfl": {"train.lr": 0.1}}
+
+
+def settings_of(name):
+    rule = METHODS[name]
+    graph = {"topology.name": "ring", "topology.dynamic": True} if rule.uses_graph else {}
+    train = {} if issubclass(rule, NtkRule) else SGD | OWN.get(name, {})
+    return {"method.name": name, "checkpoint.every": 2, **graph, **train}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_contract(name, tmp_path, monkeypatch):
+    settings, traces = settings_of(name), []
+    monkeypatch.setattr(compiled, "_step", lambda *a, s=compiled._step: traces.append(1) or s(*a))
+
+    whole = run_tiny(settings, tmp_path)
+    assert whole.summary["status"] == "done"
+    assert whole.summary["honest_mean"] > 0.4, "it learns"
+    assert (whole.metrics[0]["bytes_sent"] > 0) == (name != "local")
+
+    (tmp_path / "summary.json").unlink()
+    (tmp_path / "checkpoints" / "3").rename(tmp_path / "checkpoints" / "partial")
+    resumed = run_tiny(settings, tmp_path)
+    assert resumed.metrics[:2] == whole.metrics[:2], "it resumes after round 2"
+    assert without_seconds(resumed.metrics) == without_seconds(whole.metrics)
+    assert_close(resumed.models, whole.models, 0)
+
+    assert run_tiny(settings | {"seed": 1, "train.lr": 0.02}).summary != whole.summary
+    assert len(traces) == 1
+
+    sharded = run_tiny(settings | {"compute.devices": 2})
+    assert_close(sharded.models, whole.models, 1e-3 if name.startswith("ntk") else 1e-5)
+    assert sharded.metrics[-1]["bytes_sent"] == whole.metrics[-1]["bytes_sent"]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_step_keeps_its_states_shapes_and_types(name):
+    method, federation = build(TINY | settings_of(name), data=small_images())
+    key = jax.random.key(0)
+    before = jax.eval_shape(method.init, key, federation)
+    after, _ = jax.eval_shape(method.step, key, before, federation)
+    described = [jax.tree.map(lambda a: (a.shape, np.dtype(a.dtype)), s) for s in (before, after)]
+    assert described[0] == described[1]
+    models = jax.eval_shape(method.client_models, after)
+    assert {len(leaf) for leaf in jax.tree.leaves(models)} == {5}

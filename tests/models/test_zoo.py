@@ -1,0 +1,117 @@
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+from flax import traverse_util
+from safetensors.numpy import save_file
+
+from lightyear_jax import InputError, build
+from lightyear_jax.core import trees
+from lightyear_jax.models import pretrained
+from lightyear_jax.models.catalogue import MODELS, create
+from tests.helpers import ROOT, TINY, discs, flat, run_tiny, small_images
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("resnet18", 11_689_512),
+        ("resnet50", 25_557_032),
+        ("densenet121", 7_978_856),
+        ("efficientnet_b0", 5_288_548),
+        ("vit", 86_567_656),
+    ],
+)
+def test_parameter_counts_on_imagenet(name, published):
+    assert trees.count(create(MODELS[name], {}, 1000, (224, 224, 3)).shapes["params"]) == published
+
+
+def test_the_papers_cnn():
+    layers = [26 * 32, 801 * 64, 3137 * 512, 513 * 62]
+    assert trees.count(create(MODELS["cnn"], {}, 62, (28, 28, 1)).shapes["params"]) == sum(layers)
+
+
+SMALL = {
+    "resnet50": {"width": 4, "depths": [1, 1]},
+    "densenet121": {"growth": 4, "depths": [1, 1]},
+    "efficientnet_b0": {"width": 0.1, "depth": 0.1},
+    "vit": {"patch": 4, "width": 8, "depth": 1, "heads": 2},
+    "transunet": {
+        "stem": 4,
+        "stem_depths": [1, 1, 1],
+        "width": 8,
+        "depth": 1,
+        "heads": 2,
+        "decoder": [4, 4, 4, 4],
+    },
+}
+
+
+def small_config(name):
+    data = discs(100, side=24) if name == "transunet" else small_images()
+    model = {"model": {"name": name, **SMALL[name]}, "model.hidden": None}
+    return TINY | model | {"data.samples_per_client": 20}, data
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_versions_trace_through_a_round(name):
+    config, data = small_config(name)
+    method, federation = build(config, data=data)
+    state = jax.eval_shape(method.init, jax.random.key(0), federation)
+    _, info = jax.eval_shape(method.step, jax.random.key(0), state, federation)
+    assert info["scores"].shape == (5, 4)
+    assert method.trainer.model.anatomy.final_layer() == "head"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+def test_small_versions_train(name):
+    config, data = small_config(name)
+    before, after = (run_tiny(config | {"train.lr": lr}, data=data) for lr in (0, 0.01))
+    assert after.summary["status"] == "done"
+    assert np.mean(flat(after.models["params"]) != flat(before.models["params"])) > 0.3
+
+
+def test_a_local_file_of_weights_loads_under_a_new_head(tmp_path):
+    rng, options = np.random.default_rng(0), {"width": 2, "depths": [1]}
+    stored = {"conv1.weight": (2, 3, 7, 7), "fc.weight": (1000, 2), "fc.bias": (1000,)}
+    stored |= {f"layer1.0.conv{index}.weight": (2, 2, 3, 3) for index in (1, 2)}
+    for norm in ("bn1", "layer1.0.bn1", "layer1.0.bn2"):
+        stored |= {f"{norm}.{k}": (2,) for k in ("weight", "bias", "running_mean", "running_var")}
+    stored = {name: rng.uniform(size=shape).astype("f4") for name, shape in stored.items()}
+    save_file(stored, file := tmp_path / "weights.safetensors")
+    config = TINY | {"model.hidden": None, "method.name": "fedavg"}
+    config["model"] = {"name": "resnet18", "pretrained": file, **options}
+    method, federation = build(config, data=small_images())
+    model = method.global_model(jax.jit(method.init)(jax.random.key(0), federation))
+    found = traverse_util.flatten_dict(model, sep="/")
+    on_grey = stored["conv1.weight"].sum(1).transpose(1, 2, 0)
+    np.testing.assert_allclose(found["params/conv1/kernel"][:, :, 0], on_grey, rtol=1e-6)
+    assert (found["batch_stats/layer1_0/bn2/var"] == stored["layer1.0.bn2.running_var"]).all()
+    assert found["params/head/kernel"].shape == (2, 10)
+    config["model"]["width"] = 3
+    with pytest.raises(InputError, match=r"no tensor .* that fits"):
+        build(config, data=small_images())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [
+        ("resnet18", "timm/resnet18.a1_in1k"),
+        ("resnet50", "timm/resnet50.a1_in1k"),
+        ("vit", "google/vit-base-patch16-224"),
+    ],
+)
+def test_pretrained_logits_match_pytorch(name, repository, tmp_path):
+    python = ROOT / ".venv-torch" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("`make test-slow` installs PyTorch")
+    file, exchange = pretrained.locate(repository), tmp_path / "array.npy"
+    np.save(exchange, x := np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("f4"))
+    script = ROOT / "tests" / "models" / "torch_logits.py"
+    subprocess.run([python, script, name, file, exchange], check=True)
+    model = create(MODELS[name], {}, 1000, (224, 224, 3))
+    found = jax.jit(model.logits)(pretrained.read(file, name, model.shapes, head=True), x)
+    np.testing.assert_allclose(found, np.load(exchange), atol=1e-3, rtol=0)

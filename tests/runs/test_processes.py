@@ -1,0 +1,89 @@
+"""Checks that need processes of their own."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from lightyear_jax import load
+from tests.helpers import ROOT, assert_close, finish, flat, run_tiny, start, without_seconds
+
+
+def test_two_fresh_processes_agree_exactly(tiny_file, tmp_path):
+    words = [
+        "attack.name=dynamic",
+        "attack.clients=2",
+        "topology.name=ring",
+        "topology.dynamic=true",
+    ]
+    for name in "12":
+        fresh = {
+            "PYTHONHASHSEED": name,
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path / f"cache{name}"),
+        }
+        finish(start("run", tiny_file, *words, "--out", tmp_path / name, environment=fresh))
+    one, two = load(tmp_path / "1"), load(tmp_path / "2")
+    assert without_seconds(one.metrics) == without_seconds(two.metrics)
+    assert (flat(one.models) == flat(two.models)).all()
+
+
+def on_two_hosts(*words):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = [f"compute.coordinator={address}", "compute.processes=2", "compute.devices=2"]
+    direct = {"no_proxy": "127.0.0.1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    hosts = [start(*words, *cluster, f"compute.process={n}", environment=direct) for n in (0, 1)]
+    try:
+        return [finish(host) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "lightyear",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("scaffold", "ntk_dfl")),
+    ],
+)
+def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method):
+    words = ["run", tiny_file, f"method.name={method}", "--out", tmp_path / "run"]
+    lightyear(*words, "rounds=1")
+    leader, follower = on_two_hosts(*words)
+    assert "Done at round 3" in leader
+    assert "Done" not in follower
+    assert len(list((tmp_path / "run" / "checkpoints" / "3").rglob("ocdbt.process_*"))) == 2
+    found, wanted = load(tmp_path / "run"), run_tiny({"method.name": method})
+    assert len(found.metrics) == 3
+    assert_close(found.models, wanted.models, 1e-3 if method == "ntk_dfl" else 1e-4)
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "lightyear_jax", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "sweep" in done.stdout
+    assert not re.search(r"\| +(jax|numpy)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, route):
+    def call(*words):
+        clean = {key: value for key, value in os.environ.items() if not key.startswith("JAX")}
+        subprocess.run(words, cwd=tmp_path, env=clean, check=True)
+
+    source = f"git+{ROOT.as_uri()}"
+    if route == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--outdir", ".", ROOT)
+        (source,) = tmp_path.glob("*.whl")
+        assert any("bundled/LICENSE" in name for name in zipfile.ZipFile(source).namelist())
+    call(sys.executable, "-m", "venv", "env")
+    call("env/bin/pip", "install", "--quiet", "--no-compile", source)
+    call("env/bin/lightyear", "run", "--out", "run")
+    assert load(tmp_path / "run").summary["honest_mean"] > 0.75

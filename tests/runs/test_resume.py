@@ -1,0 +1,166 @@
+"""No run is lost."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from lightyear_jax import InputError, load
+from lightyear_jax.runs.folder import RunFolder
+from tests.helpers import (
+    assert_close,
+    finish,
+    flat,
+    read_lines,
+    run_tiny,
+    small_images,
+    start,
+    without_seconds,
+)
+
+SAVING = {"checkpoint.every": 1}
+
+
+def assert_same(folder, unbroken):
+    found = load(folder)
+    assert without_seconds(read_lines(folder / "metrics.jsonl")) == without_seconds(
+        unbroken.metrics
+    )
+    assert [line["round"] for line in read_lines(folder / "diagnostics.jsonl")] == [
+        line["round"] for line in unbroken.metrics
+    ]
+    assert found.summary == unbroken.summary
+    assert (flat(found.models) == flat(unbroken.models)).all()
+
+
+def test_killed_before_any_step_of_writing(tmp_path, monkeypatch):
+    """The folder is copied as it stands before each rename and each sync, and each copy resumed."""
+    folder, moments = tmp_path / "run", {}
+
+    def copying(operation):
+        def wrapped(*arguments, **options):
+            files = frozenset((path, path.stat().st_size) for path in folder.rglob("*"))
+            if files not in moments:
+                moments[files] = shutil.copytree(folder, tmp_path / str(len(moments)))
+            return operation(*arguments, **options)
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "fsync", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        unbroken = run_tiny(SAVING, folder)
+    assert len(moments) > 15
+    for moment in moments.values():
+        if (moment / "metrics.jsonl").exists():
+            with (moment / "metrics.jsonl").open("a") as file:
+                file.write('{"round": 9, "seco')
+        run_tiny(SAVING, moment)
+        assert_same(moment, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)]
+)
+def test_a_signalled_process_resumes_exactly(lightyear, tiny_file, tmp_path, number, status):
+    out, every = tmp_path / "run", 1 if number == signal.SIGKILL else 10_000
+    words = ["run", tiny_file, "--out", out, f"checkpoint.every={every}"]
+    process = start(*words, "rounds=10000", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    while len(RunFolder(out).metrics) < 3 and process.poll() is None:
+        time.sleep(0.01)
+    process.send_signal(signal.SIGSTOP)
+    second, _, errors = lightyear(*words, "rounds=10000")
+    process.send_signal(number)
+    process.send_signal(signal.SIGCONT)
+    assert "Traceback" not in finish(process, status)
+    assert second == 2
+    assert "Another process" in errors
+
+    done = RunFolder(out).metrics
+    assert number == signal.SIGKILL or (out / "checkpoints" / str(len(done))).is_dir()
+    assert lightyear(*words, f"rounds={len(done) + 2}")[0] == 0
+    assert load(out).metrics[:2] == done[:2]
+    assert_same(out, run_tiny({"rounds": len(done) + 2}))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_usable(lightyear, tiny_file, tmp_path):
+    def limit_file_sizes():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    words = ["run", tiny_file, "--out", tmp_path / "run"]
+    lightyear(*words, "rounds=2")
+    first = RunFolder(tmp_path / "run").metrics
+    cacheless = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000"}
+    output = finish(start(*words, environment=cacheless, preexec_fn=limit_file_sizes), status=1)
+    assert "Free some space" in output
+    assert "Traceback" not in output
+    assert lightyear(*words)[0] == 0
+    assert load(tmp_path / "run").metrics[:2] == first
+    assert_same(tmp_path / "run", run_tiny())
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "missing file", "empty index"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
+    first = run_tiny(SAVING, tmp_path)
+    files = [path for path in (tmp_path / "checkpoints" / "3").rglob("*") if path.is_file()]
+    largest = max(files, key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    match damage:
+        case "flipped bit":
+            largest.write_bytes(content)
+        case "missing file":
+            largest.unlink()
+        case "empty index":
+            (tmp_path / "checkpoints" / "3" / "index.json").write_text("")
+    with pytest.warns(UserWarning, match="3 is damaged"):
+        assert run_tiny({"rounds": 4}, tmp_path).metrics[:2] == first.metrics[:2]
+    assert_same(tmp_path, run_tiny({"rounds": 4}))
+
+
+def test_resuming_on_other_device_counts(tmp_path):
+    first = run_tiny({"rounds": 1, "compute.devices": 4}, tmp_path)
+    run_tiny({"rounds": 2, "compute.devices": 1}, tmp_path)
+    last = run_tiny({"rounds": 3, "compute.devices": 2}, tmp_path)
+    assert last.metrics[0] == first.metrics[0]
+    assert_close(last.models, run_tiny().models, 1e-4)
+
+
+def test_a_schedule_that_depends_on_the_total_says_so(tmp_path):
+    run_tiny({"method.name": "balance"}, tmp_path)
+    with pytest.warns(UserWarning, match="depends on the total number of rounds"):
+        run_tiny({"method.name": "balance", "rounds": 4}, tmp_path)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_run_is_refused_with_the_difference_and_loses_nothing(tmp_path):
+    run_tiny({}, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"method\.tau: 0\.6 -> 0\.7\n  seed: 0 -> 1"):
+        run_tiny({"method.tau": 0.7, "seed": 1}, tmp_path)
+    with pytest.raises(InputError, match=r"data\.source: data \w+ -> data \w+"):
+        run_tiny({}, tmp_path, data=small_images() | {"y": np.roll(small_images()["y"], 1)})
+    with pytest.raises(InputError, match="holds 3 rounds already"):
+        run_tiny({"rounds": 2}, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "config.toml").write_text("mine")
+    with pytest.raises(InputError, match="holds other files"):
+        run_tiny({}, tmp_path)
+    assert contents(tmp_path) == {tmp_path / "config.toml": b"mine"}
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match=r"format version 99.* Upgrade"):
+        load(tmp_path)
