@@ -85,7 +85,7 @@ def test_multi_class_segmentation_under_the_guard():
     settings = {
         "model": {"name": "unet", "width": 4, "depth": 1},
         "model.hidden": None,
-        "data.samples_per_client": None,
+        "data": {"clients": 5, "partition": "iid"},
         "train": {"lr": 0.03, "batch_size": 5, "epochs": 6, "loss": "cross_entropy_dice"},
         "train.augment": ["flip"],
         "train.class_weights": "balanced",

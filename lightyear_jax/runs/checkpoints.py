@@ -1,9 +1,11 @@
 """Orbax checkpoints that appear whole or not at all, and are verified before they are read."""
 
+import errno
 import json
 import logging
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,8 @@ from lightyear_jax.core.mapping import ClientAxis
 from lightyear_jax.core.method import Method, State
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.runs import devices
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Checkpoints:
@@ -33,6 +37,7 @@ class Checkpoints:
         devices.largest(0)
         arrays = trees.named_leaves({"state": state, "global_model": global_model})
         try:
+            _require_room(partial, trees.nbytes(arrays) // jax.process_count())
             with _checkpointer() as checkpointer:
                 checkpointer.save(
                     partial.absolute() / "arrays", {k: a for k, a in arrays.items() if a.size}
@@ -129,10 +134,21 @@ def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[st
     }
 
 
+def _require_room(folder: Path, size: int) -> None:
+    """Meet a full disk or quota here, as Orbax's threads would each print a traceback of it."""
+    if hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            try:
+                os.posix_fallocate(probe.fileno(), 0, size + 2**16)
+            except OSError as error:
+                if error.errno in _FULL:
+                    raise
+
+
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     # Weights hardly compress, and trying takes most of a save's time.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
 
@@ -151,7 +167,7 @@ def _checksums(folder: Path, sync: bool = False) -> dict[str, int]:
 
 
 def _reason(error: Exception) -> str:
-    for known in ("No space left on device", "Disk quota exceeded", "File too large"):
+    for known in map(os.strerror, _FULL):
         if known in str(error):
             return known
     return getattr(error, "strerror", None) or str(error).splitlines()[0]

@@ -138,7 +138,7 @@ RING = {"method.name": "ntk_dfl", "topology.name": "ring", "rounds": 2}
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method.loss": "squared", "method.solver": "expm", "method.steps": [20, 40]},
+        {"method.loss": "squared", "method.solver": "expm", "model.hidden": []},
         {"method.backend": "jacrev", "method.average": False},
     ],
 )
@@ -168,7 +168,11 @@ def test_projection_shrinks_the_model_and_survives_reloading(tmp_path):
         ({"method.batches": 500}, "method.batches × method.subsample exceeds the 80"),
         ({"method.solver": "eigh"}, "cannot solve"),
         (
-            {"method.name": "ntk_fl", "attack.name": "noise", "attack.clients": 1},
+            {
+                "method.name": "ntk_fl",
+                "topology.name": None,
+                "attack": {"name": "ipm", "clients": 1},
+            },
             "no weights, so an attack on weights has no meaning",
         ),
     ],
@@ -180,4 +184,4 @@ def test_refusals(settings, message):
 
 def test_masks_are_refused():
     with pytest.raises(InputError, match="train classifiers"):
-        run_tiny(RING | {"model.name": "unet", "model.hidden": None}, data=discs())
+        run_tiny(RING | {"model.name": "unet", "model.hidden": None}, data=discs(100))
