@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -79,6 +80,15 @@ def test_fast_layouts_leave_gradients_as_they_are():
     gradient = jax.grad(lambda variables, x: (model.apply(variables, x) ** 2).sum(), (0, 1))
     inputs = random_variables(model), images(3)
     assert_close(jax.jit(with_fast_layouts(gradient))(*inputs), jax.jit(gradient)(*inputs), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides"), [((2, 2), (2, 2)), ((4, 1), (4, 1)), ((3, 3), (2, 2))]
+)
+def test_the_pooling_gradient_is_xlas_even_in_ties(window, strides):
+    gradient = jax.grad(lambda x: (nn.max_pool(x, window, strides) ** 2).sum())
+    x = images(3).round()
+    assert_close(jax.jit(with_fast_layouts(gradient))(x), jax.jit(gradient)(x), 0)
 
 
 def test_multi_class_segmentation_under_the_guard():

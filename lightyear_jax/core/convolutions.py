@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jax import lax
 
-from lightyear_jax.core import jaxprs
+from lightyear_jax.core import jaxprs, pooling
 from lightyear_jax.core.trees import Tree
 
 _FAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def with_fast_layouts(fn: Callable[..., Tree], on_cpu: bool | None = None) -> Callable[..., Tree]:
-    """`fn`, with every 2-D convolution transposed to NHWC and HWIO if it is to run on a CPU."""
+    """`fn`, with NHWC and HWIO convolutions and cheaper pooling if it is to run on a CPU."""
     if not (jax.default_backend() == "cpu" if on_cpu is None else on_cpu):
         return fn
 
@@ -38,11 +38,13 @@ def _has_convolution(jaxpr: Any) -> bool:
 
 def _handle(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     if _has_convolution(eqn.params.get("jaxpr")):
-        return jaxprs.inside_calls(_transposed)(eqn, operands)
-    return _transposed(eqn, operands)
+        return jaxprs.inside_calls(_rewritten)(eqn, operands)
+    return _rewritten(eqn, operands)
 
 
-def _transposed(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+def _rewritten(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+    if pooling.is_plain_gradient(eqn):
+        return [pooling.gradient(operands[0], operands[1], eqn.params["window_dimensions"])]
     if eqn.primitive is not lax.conv_general_dilated_p or operands[0].ndim != 4:
         return jaxprs.bind(eqn, operands)
     if eqn.params["dimension_numbers"] == _FAST:

@@ -1,23 +1,11 @@
 """Pieces that several models share."""
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
 
 def halve(x: Array) -> Array:
-    """2×2 max-pooling, with a cheaper gradient than `nn.max_pool`'s.
-
-    `jnp.max` will not do: its gradient is 0/0 if the compiler recomputes `x` with other rounding.
-    """
-
-    def larger(pairs: Array, axis: int) -> Array:
-        first, second = jnp.unstack(pairs, axis=axis)
-        return jnp.where(first < second, second, first)
-
-    batch, height, width, channels = x.shape
-    x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return larger(larger(x.reshape(batch, height // 2, 2, width // 2, 2, channels), 2), 3)
+    return nn.max_pool(x, (2, 2), (2, 2))  # type: ignore[no-any-return]
 
 
 def conv(
