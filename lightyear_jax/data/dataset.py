@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -80,7 +81,8 @@ class Dataset:
 def encode(names: Sequence[Any] | Rows) -> tuple[Rows, tuple[str, ...]]:
     """Codes for `names`, in natural order, and the name of each code. 007, 7 and 7.0 are one."""
     written, inverse = np.unique(np.asarray(names).astype(str), return_inverse=True)
-    tidy = [re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", name.strip()) for name in written]
+    plain = (unicodedata.normalize("NFKC", name).strip() for name in written)
+    tidy = [re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", name) for name in plain]
     ordered = sorted(set(tidy), key=natural_order)
     codes = {name: code for code, name in enumerate(ordered)}
     return np.array([codes[name] for name in tidy], np.int32)[inverse], tuple(ordered)

@@ -22,6 +22,7 @@ _HEADERS = {
 }
 _CAMELYON = {"patient", "node", "xcoord", "ycoord", "tumor", "center"}
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _ISIC_FOLDERS = ("ISIC_2019_Training_Input_preprocessed", "ISIC_2019_Training_Input")
 
 Table = list[tuple[int, list[str]]]
@@ -109,7 +110,7 @@ def _rows(
             )
         row = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
         for name, cell in row.items():
-            if cell.lower() in _BLANKS:
+            if cell.lower() in _BLANKS or _SPREADSHEET_ERROR.fullmatch(cell):
                 raise InputError(
                     f"{place}: the {name} is empty ({cell!r}). Fill it, or remove the row."
                 )

@@ -121,7 +121,8 @@ def _fixed(options: TopologyOptions, clients: int) -> Neighbourhoods:
 def _read_edges(path: Path, clients: int, directed: bool) -> Neighbourhoods:
     senders: list[set[int]] = [set() for _ in range(clients)]
     for number, line in enumerate(host.read_text(path).splitlines(), 1):
-        cells = re.findall(r"""[^\s,;|"']+""", line.partition("#")[0])
+        text = re.sub(r"#(?![A-Z/0]+[!?]|N/A).*", "", line)  # #REF! is a broken cell, no comment
+        cells = [cell.removesuffix(".0") for cell in re.findall(r"""[^\s,;|"']+""", text)]
         is_header = not any(senders) and not any(cell.isdecimal() for cell in cells)
         if not cells or (is_header and not re.search(r"^\W*\d", line)):
             continue

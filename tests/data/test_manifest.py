@@ -43,6 +43,7 @@ AS_SAVED = {
     "title row": lambda text: "Scans of 2024, all sites\n\n" + text,
     "windows paths": lambda text: text.replace("/", "\\"),
     "zero-padded ids": lambda text: text.replace(",1,7,", ",01,007,", 1),
+    "full-width digits": lambda text: text.replace(",7,", ",７,", 1),
     "quotes and spaces": lambda text: text.replace(",benign,", ', "benign",'),
 }
 
@@ -63,6 +64,7 @@ def test_utf_16_and_numbers_for_labels(manifest):
         ("scans/1", "scans/9", r"row 3: there is no file .*9\.png"),
         ("1.png,malignant", "1.png,", "row 3: the label is empty"),
         ("1.png,malignant", "1.png,N/A", "row 3: the label is empty"),
+        (",8,", ",#DIV/0!,", "row 4: the patient is empty"),
         ("1.png,malignant", "1.png,Benign", "row 3: the label 'Benign' is 'benign' elsewhere"),
         ("scans/1", "scans/0", "row 3 repeats the image of .*row 2"),
         (",8,", ",7,", "row 4: patient 7 has another split"),

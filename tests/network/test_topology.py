@@ -51,7 +51,11 @@ def test_erdos_renyi_has_its_mean_degree():
 
 @pytest.mark.parametrize(
     "text",
-    ["0 1\n1 2\n", "\ufeffsource;target\r\n\r\n0;1\r\n1;2", '# a line\n"0","1"\n1\t2 # end\n2,1\n'],
+    [
+        "0 1\n1.0 2.0\n",
+        "\ufeffsource;target\r\n\r\n0;1\r\n1;2",
+        '# a line\n"0","1"\n1\t2 # end\n2,1\n',
+    ],
 )
 def test_edge_lists_as_people_write_them(tmp_path, text):
     (tmp_path / "edges.csv").write_text(text)
@@ -60,7 +64,12 @@ def test_edge_lists_as_people_write_them(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("0 1\n1 4\n", "row 2.* from 0 to 3"), ("0 1 0.5\n", "row 1"), ("a,b\n", "no edges")],
+    [
+        ("0 1\n1 4\n", "row 2.* from 0 to 3"),
+        ("0 1 0.5\n", "row 1"),
+        ("0,1\n#REF!,2\n", "row 2"),
+        ("a,b\n", "no edges"),
+    ],
 )
 def test_bad_edge_lists(tmp_path, text, message):
     (tmp_path / "edges.txt").write_text(text)
