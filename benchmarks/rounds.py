@@ -1,0 +1,105 @@
+"""Our side of the benchmarks of whole rounds."""
+
+import tempfile
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.harness import Figures, seconds, steady
+from lightyear_jax import build
+from lightyear_jax.core import keys
+from lightyear_jax.models.cnn import CNN
+from lightyear_jax.runs import config, inputs, runner
+from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.experiment import prepare
+
+wait = jax.block_until_ready
+
+
+def machine() -> Figures:
+    matrix, product = jnp.ones((3072, 3072)), jax.jit(jnp.matmul)
+    rate = 2 * 3072**3 / steady(lambda: wait(product(matrix, matrix)))
+    return {"rate": rate, "device": jax.devices()[0].device_kind, "jax": jax.__version__}
+
+
+def first_round(settings: dict[str, Any]) -> Figures:
+    programs = Programs(*build(settings), seed=0)
+    compile_seconds, step = seconds(programs.stepper, programs.init())
+    time = steady(lambda state: wait(step(state)), lambda: (wait(programs.init()),))
+    return {"compile": compile_seconds, "steady": time}
+
+
+def export_round(settings: dict[str, Any], file: str) -> Figures:
+    """Save all that the peer needs to repeat the first round, and our result of it."""
+    method, federation = build(settings)
+    programs = Programs(method, federation, seed=0)
+    state = programs.init()
+    start, shapes = _as_matrix(method.client_models(state)["params"])
+    state, info = programs.stepper(state)(state)
+    train, key = federation.train, keys.derive(jax.random.key(0), "train", 0)
+
+    def order(client: jax.Array, epoch: jax.Array) -> jax.Array:
+        own = jax.random.fold_in(jax.random.fold_in(key, client), epoch)
+        return keys.shuffled(keys.derive(own, "order"), train.size[client], train.capacity)
+
+    epochs = jnp.arange(method.trainer.options.epochs)
+    arrays = {
+        "orders": jax.vmap(jax.vmap(order, (None, 0)), (0, None))(federation.ids, epochs),
+        "start": start,
+        "ours": _as_matrix(method.client_models(state)["params"])[0],
+        "cohort": info.get("cohort", federation.ids),
+    }
+    held_out = federation.shared_validation or federation.validation
+    for name, split in {"train": train, "validation": held_out}.items():
+        x = (np.float32(split.x) - float(train.mean[0, 0])) / float(train.std[0, 0])
+        arrays |= {f"{name}_x": x, f"{name}_y": np.int64(split.y), f"{name}_size": split.size}
+    if federation.graph is not None:
+        arrays["neighbours"] = federation.graph.neighbours[0]
+    np.savez(file, **arrays)
+    trained = int(len(epochs) * train.size[arrays["cohort"]].sum())
+    return {"shapes": shapes, "trained": trained, "validated": int(held_out.size.sum())}
+
+
+def _as_matrix(stack: Any) -> tuple[np.ndarray, list[tuple[int, ...]]]:
+    """[clients, parameters], with convolution filters in PyTorch's channels-last order."""
+    leaves = [np.array(leaf) for leaf in jax.tree.leaves(stack)]
+    leaves = [np.moveaxis(leaf, 4, 1) if leaf.ndim == 5 else leaf for leaf in leaves]
+    matrix = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
+    return matrix, [leaf.shape[1:] for leaf in leaves]
+
+
+def lone_cnn_step() -> Figures:
+    """One Adam step of the paper's CNN at batch 32, jitted alone."""
+    model, adam, key = CNN(10), optax.adam(1e-3), jax.random.key(0)
+    x, y = jax.random.normal(key, (32, 28, 28, 1)), jnp.arange(32) % 10
+
+    def step(variables: Any, moments: Any, x: jax.Array) -> Any:
+        def loss(variables: Any) -> jax.Array:
+            logits = model.apply(variables, x, train=True, rngs=key)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+        updates, moments = adam.update(jax.grad(loss)(variables), moments)
+        return optax.apply_updates(variables, updates), moments
+
+    variables = model.init(key, x)
+    carry = [variables, adam.init(variables)]
+    compile_seconds, compiled = seconds(
+        jax.jit(step, donate_argnums=(0, 1)).lower(*carry, x).compile
+    )
+
+    def advance() -> None:
+        carry[:] = wait(compiled(*carry, x))
+
+    return {"compile": compile_seconds, "steady": steady(advance)}
+
+
+def whole_run(settings: dict[str, Any]) -> Figures:
+    """A run with its evaluation and checkpoint, beside the memory that `check` predicts."""
+    experiment = prepare(inputs.load(config.load(settings)))
+    with tempfile.TemporaryDirectory() as folder:
+        lines = runner.execute(experiment, folder).metrics
+    time = float(np.median([line["seconds"] for line in lines]))
+    return {"steady": time, "predicted": experiment.footprint.process}

@@ -1,0 +1,188 @@
+"""What is measured against what. Operation counts are those of the matrix products alone."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import TORCH, Figures, measure, steady
+from benchmarks.report import Report, require_same
+
+# Operations of one image's forward pass, and of its gradient, which skips the image's own.
+CNN_FORWARD = 2 * (784 * 25 * 32 + 196 * 800 * 64 + 3136 * 512 + 512 * 10)
+CNN_GRADIENT = 3 * CNN_FORWARD - 2 * 784 * 25 * 32
+MLP_GRADIENT = 2 * (2 * 784 * 100 + 3 * 100 * 10)
+
+LIGHTYEAR = {
+    "data": {"samples_per_client": 704, "split": [320, 128, 256]},
+    "model": {"name": "cnn", "dropout": 0.5},
+    "train": {"lr": 1e-3, "weight_decay": 1e-4, "batch_size": 32},
+    "method": {"name": "lightyear"},
+}
+DFEDAVG = {
+    "data": {
+        "source": "fashion_mnist",
+        "partition": "dirichlet_overlap",
+        "samples_per_client": 200,
+        "split": [1, 0, 0],
+    },
+    "data.clients": 300,
+    "model": {"hidden": 100},
+    "train": {"optimizer": "sgd", "lr": 0.1, "batch_size": 25, "epochs": 5},
+    "topology": {"name": "regular", "degree": 5},
+    "method": {"name": "dfedavg"},
+}
+FEDVG = {
+    "data": {"source": "fashion_mnist", "clients": 100, "split": [0.8, 0.1, 0.1]},
+    "model": {"hidden": 100},
+    "train": {"optimizer": "sgd", "lr": 0.01, "batch_size": 32, "epochs": 5},
+    "method": {"name": "fedvg", "clients_per_round": 10},
+}
+
+
+def _on_all_cores(report: Report, settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | ({"compute.devices": os.cpu_count()} if report.on_cpu else {})
+
+
+def _against_torch(
+    report: Report, scratch: Path, name: str, settings: dict[str, Any], costs: tuple[int, int]
+) -> tuple[float, float]:
+    """Our time and the peer's. `costs` are operations for each image trained and validated on."""
+    without_dropout = {"model": {**settings["model"], "dropout": 0.0}} if "LIGHT" in name else {}
+    saved = measure("rounds.export_round", settings | without_dropout, scratch / "round.npz")
+    flops = saved["trained"] * costs[0] + saved["validated"] * costs[1]
+    ours = report.add(name, measure("rounds.first_round", _on_all_cores(report, settings)), flops)
+    peer = measure(
+        "torch_peer.first_round", settings, scratch / "round.npz", saved["shapes"], python=TORCH
+    )
+    way = min(peer["ways"], key=peer["ways"].get)
+    note = f"{way}; {require_same(peer['difference'], 0.03)}"
+    return ours, report.add(f"{name}, PyTorch", peer, flops, note)
+
+
+def lightyear(report: Report, scratch: Path) -> None:
+    name, costs = "LIGHTYEAR round", (CNN_GRADIENT, 8 * CNN_FORWARD)
+    ours, peer = _against_torch(report, scratch, name, LIGHTYEAR, costs)
+    report.target(f"{name}: speed over PyTorch's", peer / ours, least=1)
+    own = _on_all_cores(report, LIGHTYEAR | {"model": {"name": "benchmarks.user_cnn:UserCNN"}})
+    users = report.add(f"{name}, a user's CNN", measure("rounds.first_round", own))
+    report.target("A user's CNN: time over the built-in one's", users / ours, most=1.2)
+
+
+def cnn_step(report: Report, scratch: Path) -> None:
+    figures = measure("rounds.first_round", LIGHTYEAR | {"method": {"name": "local"}})
+    figures["steady"] /= 8 * 10
+    inside = report.add("CNN step in a round", figures, 32 * CNN_GRADIENT)
+    alone = report.add("CNN step alone", measure("rounds.lone_cnn_step"), 32 * CNN_GRADIENT)
+    report.target("CNN step: time in a round over alone", inside / alone, most=1.5)
+
+
+def dfedavg(report: Report, scratch: Path) -> None:
+    ours, peer = _against_torch(report, scratch, "DFedAvg round", DFEDAVG, (MLP_GRADIENT, 0))
+    report.target("DFedAvg round: speed over PyTorch's", peer / ours, least=4)
+
+
+def fedvg(report: Report, scratch: Path) -> None:
+    costs = (MLP_GRADIENT, 10 * MLP_GRADIENT)
+    ours, peer = _against_torch(report, scratch, "FedVG round", FEDVG, costs)
+    report.target("FedVG round: speed over PyTorch's", peer / ours, least=2)
+
+
+def ntk_update(report: Report, scratch: Path) -> None:
+    figures = measure("kernels.update", 1200, scratch / "update.npz")
+    flops = 1200**2 * (900 + 20 * figures["evaluations"]) + 8 * 1200 * MLP_GRADIENT
+    ours = report.add("NTK-DFL update", figures, flops, f"{figures['evaluations']} ODE evaluations")
+    peer = measure(
+        "torch_peer.explicit_update", scratch / "update.npz", figures["shapes"], python=TORCH
+    )
+    note = f"{peer['kernel']:.1f} s for J and J Jᵀ; {require_same(peer['difference'], 0.08)}"
+    route = report.add("NTK-DFL update, explicit Jacobian", peer, 2 * 1200**2 * 795_100, note)
+    report.target("NTK-DFL update: speed over J and J Jᵀ alone", peer["kernel"] / ours, least=200)
+    report.target("NTK-DFL update: speed over the explicit route's", route / ours, least=300)
+
+
+def _kernels(
+    report: Report, scratch: Path, model: str, size: int, backends: list[Any]
+) -> list[float]:
+    times, matrices = [], []
+    for backend in backends:
+        figures = measure("kernels.kernel", model, size, backend, scratch / "kernel.npy")
+        matrices.append(np.load(scratch / "kernel.npy"))
+        difference = np.abs(matrices[-1] - matrices[0]).max() / matrices[0].max()
+        label = f"neural-tangents {backend}" if isinstance(backend, int) else backend
+        note = require_same(difference, 1e-3) if times else ""
+        times.append(report.add(f"Kernel, {model}, N = {size:,}, {label}", figures, note=note))
+    return times
+
+
+def kernels(report: Report, scratch: Path) -> None:
+    # Implementation 1 stores the Jacobian, and `backends` shows what that costs for the MLP.
+    for model, size, theirs, least in [("mlp", 1200, [2, 3], 2), ("cnn", 128, [1, 2, 3], 1)]:
+        ours, *others = _kernels(report, scratch, model, size, ["auto", *theirs])
+        report.target(
+            f"Kernel, {model}: speed over neural-tangents' best", min(others) / ours, least
+        )
+
+
+def backends(report: Report, scratch: Path) -> None:
+    for model, size in [("mlp", 100), ("mlp", 300), ("cnn", 16), ("cnn", 48)]:
+        _kernels(report, scratch, model, size, ["structured", "jacrev", "neural_tangents"])
+
+
+def scaling(report: Report, scratch: Path) -> None:
+    runs: dict[int, Figures] = {}
+    for clients in (300, 3000, 10_000):
+        one_epoch = {
+            "train": {**DFEDAVG["train"], "epochs": 1},
+            "data.clients": clients,
+            "rounds": 3,
+        }
+        runs[clients] = figures = measure("rounds.whole_run", DFEDAVG | one_epoch)
+        note = f"`check` predicts {figures['predicted'] / 1e9:.2f} GB"
+        report.add(f"DFedAvg run, {clients:,} clients", figures, note=note)
+    for key, name in {"steady": "time", "memory": "memory"}.items():
+        report.target(f"3,000 clients over 300: {name}", runs[3000][key] / runs[300][key], most=12)
+    report.target("10,000 clients: peak memory in GB", runs[10_000]["memory"] / 1e9, most=12)
+    errors = [np.exp(abs(np.log(run["predicted"] / run["memory"]))) for run in runs.values()]
+    report.target("`check`'s worst factor of error in memory", max(errors), most=2)
+
+
+def start_up(report: Report, scratch: Path) -> None:
+    def python(name: str, *words: str) -> float:
+        def call() -> None:
+            out = ["--out", tempfile.mkdtemp(dir=scratch)] if "run" in words else []
+            environment = os.environ | {"LIGHTYEAR_CACHE": str(scratch / "cache")}
+            subprocess.run(
+                [sys.executable, *words, *out], env=environment, capture_output=True, check=True
+            )
+
+        call()  # fills the compile cache
+        return report.add(name, {"steady": steady(call)})
+
+    stack = python(
+        "Importing JAX, Flax, Optax and Orbax", "-c", "import flax.linen, optax, orbax.checkpoint"
+    )
+    helping = python("`lightyear --help`", "-m", "lightyear_jax", "--help")
+    running = python("A default run, compile cache warm", "-m", "lightyear_jax", "run")
+    report.target("`--help`: time over that import", helping / stack, most=0.2)
+    report.target("A default run: time over that import", running / stack, most=3)
+
+
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (
+        lightyear,
+        cnn_step,
+        dfedavg,
+        fedvg,
+        ntk_update,
+        kernels,
+        backends,
+        scaling,
+        start_up,
+    )
+}
