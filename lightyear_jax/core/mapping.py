@@ -55,8 +55,21 @@ class ClientAxis:
         on_devices = self._on_devices(on_device, (_ROWS, PartitionSpec()))
         if self.padded(length) == length:
             return on_devices(stacks, shared)
-        rows = jnp.minimum(jnp.arange(self.padded(length)), length - 1)
-        return trees.take(on_devices(trees.take(stacks, rows), shared), slice(length))
+        return trees.take(on_devices(self.pad(stacks), shared), slice(length))
+
+    def pad(self, stack: Tree) -> Tree:
+        """`stack`, with copies of its first row appended until it divides among the devices."""
+
+        def longer(leaf: Array) -> Array:
+            # Padding and selecting stay on each device. A gather would replicate the whole stack.
+            extra = self.padded(len(leaf)) - len(leaf)
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return jnp.concatenate([leaf, trees.repeat(leaf[0], extra)])
+            grown = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1))
+            grown = lax.with_sharding_constraint(grown, self.sharded)
+            return jnp.asarray(trees.where(jnp.arange(len(grown)) < len(leaf), grown, leaf[:1]))
+
+        return jax.tree.map(longer, stack)
 
     def fold_neighbours(
         self,

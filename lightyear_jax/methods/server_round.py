@@ -103,8 +103,9 @@ class ServerRound(Round[ServerRule]):
         def seeds(purpose: str) -> Array:
             return keys.per_client(keys.derive(key, purpose, state.round), ids)
 
+        rows = slice(self.clients) if len(ids) == self.clients else ids
         own, samples, attackers = trees.take(
-            (state.per_client, federation.train, federation.attackers), ids
+            (state.per_client, federation.train, federation.attackers), rows
         )
         trained, kept, reports = axis.map(
             train, seeds("train"), own, samples, attackers, shared=(state.shared,)
@@ -137,7 +138,10 @@ class ServerRound(Round[ServerRule]):
         moved = trees.where(overall.any(), averaged, buffers)
         model = trees.merge({**moved, "params": trees.add(start["params"], step)}, server)
 
-        per_client = jax.tree.map(lambda all, new: all.at[ids].set(new), state.per_client, kept)
+        if isinstance(rows, slice):
+            per_client = axis.pad(kept)
+        else:
+            per_client = jax.tree.map(lambda all, new: all.at[ids].set(new), state.per_client, kept)
         traffic = Traffic.of([(len(ids), self._bytes_a_client())])
         info = {"bytes_sent": traffic, "cohort": ids, "weights": overall}
         return State(state.round + 1, per_client, {"model": model, "memory": memory}), info

@@ -82,6 +82,16 @@ def test_more_devices_hold_less_and_never_gather_the_models():
     assert not re.search(r"\[64,49,1024\]", eight.as_text())
 
 
+def test_a_server_round_gathers_no_models_when_the_clients_do_not_divide():
+    settings = {"data.clients": 62, "data.samples_per_client": 15, "compute.devices": 8}
+    programs = Programs(
+        *build(TINY | settings | {"method.name": "scaffold"}, data=small_images()), 0
+    )
+    text = programs.compiled_step(programs.init()).as_text()
+    assert "[8,49,16]" in text
+    assert not re.search(r"\[6\d,49,16\]", text)
+
+
 def test_a_server_rounds_work_follows_the_cohort():
     def flops(clients):
         settings = {"data.clients": clients, "data.samples_per_client": 10}
