@@ -1,0 +1,89 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from lightyear_jax.runs import config
+from tests.data.files import grey, load, noise, values
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def write_examples(page):
+    """Save each block that starts with a file's name, and return the others."""
+    unnamed = []
+    for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL):
+        if named := re.match(r"# (\w+\.\w+)\n", code):
+            Path(named[1]).write_text(code)
+        else:
+            unnamed.append((language, code))
+    return unnamed
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    devices = jax.devices()
+    monkeypatch.setattr(jax, "devices", lambda: devices[:1])  # as on a reader's machine
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("name", ["config", "models", "kernels", "python", "sweeps"])
+def test_examples_run(lightyear, name):
+    examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]
+    assert examples
+    for language, code in examples:
+        if language == "python":
+            exec(compile(code, name, "exec"), {})
+        for line in code.splitlines() if language == "sh" else ():
+            status, output, errors = lightyear(*shlex.split(line)[1:])
+            assert status == 0, errors
+            assert "Diverged" not in output
+
+
+def test_the_documented_defaults_are_the_defaults():
+    write_examples(ROOT / "docs" / "config.md")
+    assert config.load("defaults.toml").settings() == config.load({}).settings()
+
+
+def test_the_tiny_imagenet_recipe():
+    root = Path("tiny-imagenet-200")
+    for value, file in enumerate(["train/n01/images/a", "train/n02/images/b", "val/images/val_0"]):
+        grey(root / f"{file}.JPEG", 100 * value)
+    (root / "val" / "val_annotations.txt").write_text("val_0.JPEG\tn02\t0\t32\t44\t62\n")
+    write_examples(ROOT / "docs" / "data.md")
+    runpy.run_path("tiny_imagenet.py")
+    dataset = load(root)
+    assert values(dataset) == pytest.approx([0, 100, 200], abs=1)
+    assert (dataset.y.tolist(), dataset.role.tolist()) == ([0, 1, 1], [0, 0, 2])
+
+
+def test_the_ultrasound_recipe():
+    Path("ultrasound_pickles").mkdir()
+    scan = {"image": noise(4, 4, 3), "structures": {"liver": np.eye(4), "vein": np.ones((4, 4))}}
+    np.save("ultrasound_pickles/P01_IMG1.npy", scan)
+    write_examples(ROOT / "docs" / "data.md")
+    runpy.run_path("ultrasound.py")
+    dataset = load("ultrasound")
+    np.testing.assert_array_equal(dataset.x[0], scan["image"])
+    np.testing.assert_array_equal(dataset.y[0], np.eye(4))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_experiment_files_exist(page):
+    text = page.read_text()
+    for file in re.findall(r"experiments/[\w/]+\.\w+", text):
+        assert (ROOT / file).is_file()
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
