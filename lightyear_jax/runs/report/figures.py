@@ -174,10 +174,10 @@ class Figures:
         mean = scale * np.array([np.mean(seeds) if seeds else np.nan for _, seeds in points])
         deviation = scale * np.array([tables.spread(seeds) or 0 for _, seeds in points])
         ax.plot(x, mean, marker="o" if len(x) < 10 else None, **style)
-        ax.fill_between(
-            x, mean - deviation, mean + deviation, color=style["color"], alpha=0.15, lw=0
-        )
-        ax.set_ylabel(self.label)
+        band = np.clip([mean - deviation, mean + deviation], 0, 100 if scale > 1 else None)
+        ax.fill_between(x, *band, color=style["color"], alpha=0.1, lw=0)
+        if (place := ax.get_subplotspec()) and place.is_first_col():
+            ax.set_ylabel(self.label)
         ax.grid(axis="y", alpha=0.25)
 
     def _curves(self, ax: Axes, groups: list[Group], along: str) -> None:
@@ -195,8 +195,10 @@ class Figures:
                 points = [(math.log10(place), seeds) for place, seeds in points]
             self._band(ax, points, styles[self._series(group, "")])
         ax.set_xlabel("round" if along == "round" else "bytes sent in all")
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        ax.xaxis.set_major_locator(MaxNLocator(5 if along == "round" else 4, integer=True))
         if along != "round":
+            low, high = ax.get_xlim()
+            ax.set_xlim(math.floor(low), math.ceil(high))
             ax.xaxis.set_major_formatter(lambda power, _: human_bytes(10**power))
 
     def _by_attackers(self, ax: Axes, groups: list[Group]) -> None:

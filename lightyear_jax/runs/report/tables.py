@@ -51,6 +51,8 @@ class Layout:
     def table(self, title: str, groups: list[Group], cell: Callable[[Group], str]) -> Table:
         cells = {(self.row_of(group), self.column_of(group)): cell(group) for group in groups}
         rows, columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
+        levels = [list(dict.fromkeys(level)) for level in zip(*rows, strict=True)]
+        rows.sort(key=lambda row: list(map(list.index, levels, row)))
         by = f" Columns: {', '.join(self.columns)}." if self.columns else ""
         body = [[*row, *(cells.get((row, column), "") for column in columns)] for row in rows]
         return Table(
