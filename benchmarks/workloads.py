@@ -120,8 +120,8 @@ def _kernels(
 
 
 def kernels(report: Report, scratch: Path) -> None:
-    # Implementation 1 stores the Jacobian, and `backends` shows what that costs for the MLP.
-    for model, size, theirs, least in [("mlp", 1200, [2, 3], 2), ("cnn", 128, [1, 2, 3], 1)]:
+    # Left out, as they take over 4 GB and are slower: implementation 2, and 1 on the MLP.
+    for model, size, theirs, least in [("mlp", 1200, [3], 2), ("cnn", 128, [1, 3], 1)]:
         ours, *others = _kernels(report, scratch, model, size, ["auto", *theirs])
         report.target(
             f"Kernel, {model}: speed over neural-tangents' best", min(others) / ours, least

@@ -17,8 +17,10 @@ from jax import Array
 from jax.interpreters import ad
 
 from lightyear_jax.core import trees
+from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.kernels.network_function import Network
 
 
@@ -55,7 +57,9 @@ def kernel(
     x: Array,
     x2: Array | None,
     per_class: bool,
+    block: int,
 ) -> Array:
+    """By the library's Jacobian contraction, on at most `block` samples a side at once."""
     leaves = trees.named_leaves(params)
 
     def outputs(chosen: dict[str, Array], x: Array) -> Array:
@@ -63,6 +67,11 @@ def kernel(
         return network(whole, x).reshape(len(x), -1)
 
     axes = {"trace_axes": (), "diagonal_axes": (-1,)} if per_class else {"trace_axes": (-1,)}
-    ntk = library().empirical_ntk_fn(outputs, vmap_axes=0, implementation=2, **axes)
-    matrix = jnp.asarray(ntk(x, x2, {name: leaves[name] for name in names}))
+    ntk = library().empirical_ntk_fn(outputs, vmap_axes=0, implementation=1, **axes)
+    between = with_fast_layouts(
+        functools.partial(ntk, params={name: leaves[name] for name in names})
+    )
+    matrix = blockwise(
+        lambda rows: functools.partial(between, rows), x, x if x2 is None else x2, block
+    )
     return jnp.moveaxis(matrix, -1, 0) if per_class else matrix

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import neural_tangents_backend
@@ -75,8 +76,9 @@ def kernel_of(
     with jax.default_matmul_precision("highest"):  # GPUs would round float32 products to TF32
         plan = _plan(network, params, x, backend, layers)
         if backend == "neural_tangents":
+            each = plan.classes * (trees.nbytes(params) + plan.anatomy.program.activation_bytes())
             return neural_tangents_backend.kernel(
-                network, params, list(plan.paths), x, x2, per_class
+                network, params, list(plan.paths), x, x2, per_class, int(memory) // (2 * each)
             )
         return plan(x, x2, per_class, int(memory))
 

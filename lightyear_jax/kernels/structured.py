@@ -19,6 +19,7 @@ from jax import Array, lax
 from lightyear_jax.core import trees
 from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.models.anatomy import Anatomy, Linear
 
 DEFAULT_MEMORY = 2**30
@@ -111,14 +112,11 @@ class TangentKernel:
                 else _gram(left, factors(x2), len(classes))
             )
 
-        def strip(rows: Tree) -> Array:
+        def against(rows: Tree) -> Callable[[Tree], Array]:
             left = factors(rows)
-            parts = lax.map(
-                lambda b: _gram(left, factors(b), len(classes)), _blocks(columns, block)
-            )
-            return jnp.concatenate(parts, axis=1)
+            return lambda others: _gram(left, factors(others), len(classes))
 
-        return jnp.concatenate(lax.map(strip, _blocks(x, block)))[:n, :m]
+        return blockwise(against, x, columns, block)
 
     def _factors(self, sample: Tree, classes: Array) -> Factors:
         leaves = trees.named_leaves(self.params)
@@ -172,11 +170,3 @@ def _own_gram(factors: Factors, classes: int) -> Array:
     top, bottom = trees.take(factors, slice(half)), trees.take(factors, slice(half, None))
     corner = _gram(top, bottom, classes)
     return jnp.block([[_own_gram(top, classes), corner], [corner.T, _own_gram(bottom, classes)]])
-
-
-def _blocks(samples: Tree, most: int) -> Tree:
-    """[blocks, rows, ...], padded with the last sample."""
-    length = len(jax.tree.leaves(samples)[0])
-    count = -(-length // max(1, most))
-    rows = jnp.arange(count * -(-length // count)).reshape(count, -1)
-    return trees.take(samples, jnp.minimum(rows, length - 1))

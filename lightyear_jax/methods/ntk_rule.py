@@ -81,8 +81,8 @@ class NtkRule(Rule):
         kernel = 4 * side**2 * (3 if self.loss == "cross_entropy" else 8)
         if self.codec:
             jacobians = 3 * weights * max(side, self.part_sizes(setting)[0] * model.classes)
-        elif self.backend == "neural_tangents":
-            jacobians = 4 * (side * model.classes) ** 2 + activations * model.classes
+        elif self.backend in ("jacrev", "neural_tangents"):
+            jacobians = min(DEFAULT_MEMORY, (2 * side * weights + activations) * model.classes)
         else:
             jacobians = min(DEFAULT_MEMORY, activations * model.classes)
         return kernel + jacobians + activations + 2 * len(self.steps) * weights

@@ -35,7 +35,8 @@ def test_equals_explicit_jacobians(name, backend):
 @pytest.mark.parametrize("name", ["mlp", "batch_norm", "attention"])
 def test_neural_tangents_equals_explicit_jacobians(name):
     with jax.numpy_rank_promotion("allow"):
-        assert_close(ntk(name, X, backend="neural_tangents"), explicit(name).mean(0), 1e-4)
+        found = ntk(name, X, backend="neural_tangents", memory=60_000)
+    assert_close(found, explicit(name).mean(0), 1e-4)
 
 
 @pytest.mark.parametrize("memory", [1, 15_000])
