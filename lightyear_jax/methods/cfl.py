@@ -17,6 +17,7 @@ class Cfl(ServerRule):
         finite, directions = cohort.finite, unit_rows(cohort.matrix(cohort.updates))
         pairs = finite[:, None] & finite[None]
         cosines = jnp.matmul(directions, directions.T, precision="highest")
+        cosines = jnp.minimum(cosines, cosines.T)  # rounding must not give a link two values
         links = jnp.where(jnp.eye(len(finite), dtype=bool), 2, jnp.where(pairs, cosines, -2))
 
         def through(k: Array, links: Array) -> Array:
