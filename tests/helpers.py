@@ -73,15 +73,14 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def start(*words, environment=(), **options):
+def start(*words, environment=(), wrapper=()):
     """The command, in a process of its own."""
     return subprocess.Popen(
-        [*COMMAND, *map(str, words)],
+        [*wrapper, *COMMAND, *map(str, words)],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", **dict(environment)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        **options,
     )
 
 

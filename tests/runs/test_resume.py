@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import time
@@ -70,7 +69,7 @@ def test_killed_before_any_step_of_writing(tmp_path, monkeypatch):
 def test_a_signalled_process_resumes_exactly(lightyear, tiny_file, tmp_path, number, status):
     out, every = tmp_path / "run", 1 if number == signal.SIGKILL else 10_000
     words = ["run", tiny_file, "--out", out, f"checkpoint.every={every}"]
-    process = start(*words, "rounds=10000", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    process = start(*words, "rounds=10000")
     while len(RunFolder(out).metrics) < 3 and process.poll() is None:
         time.sleep(0.01)
     process.send_signal(signal.SIGSTOP)
@@ -89,14 +88,12 @@ def test_a_signalled_process_resumes_exactly(lightyear, tiny_file, tmp_path, num
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_usable(lightyear, tiny_file, tmp_path):
-    def limit_file_sizes():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
+    small_files = ["bash", "-c", 'ulimit -f 20 && exec "$@"', "bash"]
     words = ["run", tiny_file, "--out", tmp_path / "run"]
     lightyear(*words, "rounds=2")
     first = RunFolder(tmp_path / "run").metrics
     cacheless = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000"}
-    output = finish(start(*words, environment=cacheless, preexec_fn=limit_file_sizes), status=1)
+    output = finish(start(*words, environment=cacheless, wrapper=small_files), status=1)
     assert "Free some space" in output
     assert "Traceback" not in output
     assert lightyear(*words)[0] == 0
