@@ -52,8 +52,8 @@ def _against_torch(
     report: Report, scratch: Path, name: str, settings: dict[str, Any], costs: tuple[int, int]
 ) -> tuple[float, float]:
     """Our time and the peer's. `costs` are operations for each image trained and validated on."""
-    without_dropout = {"model": {**settings["model"], "dropout": 0.0}} if "LIGHT" in name else {}
-    saved = measure("rounds.export_round", settings | without_dropout, scratch / "round.npz")
+    model = settings["model"] | ({"dropout": 0.0} if "dropout" in settings["model"] else {})
+    saved = measure("rounds.export_round", settings | {"model": model}, scratch / "round.npz")
     flops = saved["trained"] * costs[0] + saved["validated"] * costs[1]
     ours = report.add(name, measure("rounds.first_round", _on_all_cores(report, settings)), flops)
     peer = measure(

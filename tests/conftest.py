@@ -36,6 +36,7 @@ from hypothesis import settings
 
 from lightyear_jax import cli
 from lightyear_jax.data import fashion_mnist
+from lightyear_jax.runs import compiled
 from tests.helpers import TINY, small_images
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -79,3 +80,11 @@ def full_fashion_mnist():
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr("lightyear_jax.runs.report.figures.Figures.write", lambda *_: [])
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that gains an entry whenever a round is traced."""
+    seen, step = [], compiled._step
+    monkeypatch.setattr(compiled, "_step", lambda *arguments: seen.append(1) or step(*arguments))
+    return seen

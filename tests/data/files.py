@@ -1,5 +1,7 @@
 """Writing small datasets in the layouts that users bring."""
 
+import struct
+
 import numpy as np
 from PIL import Image
 
@@ -32,3 +34,7 @@ def values(dataset):
 
 def names(codes, table):
     return [table[code] for code in codes]
+
+
+def idx_bytes(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lightyear_jax import InputError
 from lightyear_jax.core import host
-from tests.data.files import load, names, noise
+from tests.data.files import idx_bytes, load, names, noise
 
 X, Y = noise(6, 5, 5), np.array([0, 1, 2, 0, 1, 2])
 
@@ -70,10 +70,6 @@ def test_the_decompressed_size_is_checked_first(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "memory_bytes", lambda: 10**6)
     with pytest.raises(InputError, match="would take 12 MB"):
         load(tmp_path / "a.npz")
-
-
-def idx_bytes(array):
-    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
 def test_idx(tmp_path):

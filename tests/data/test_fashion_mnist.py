@@ -10,8 +10,7 @@ import pytest
 from lightyear_jax import InputError
 from lightyear_jax.data import fashion_mnist
 from lightyear_jax.data.dataset import Role
-from tests.data.files import load, noise
-from tests.data.test_arrays import idx_bytes
+from tests.data.files import idx_bytes, load, noise
 
 
 def test_the_bundled_set_is_the_first_of_each_class(full_fashion_mnist):

@@ -7,7 +7,6 @@ import pytest
 from lightyear_jax import build
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.ntk_rule import NtkRule
-from lightyear_jax.runs import compiled
 from tests.helpers import TINY, assert_close, run_tiny, small_images, without_seconds
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}
@@ -22,9 +21,8 @@ def settings_of(name):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_contract(name, tmp_path, monkeypatch):
-    settings, traces = settings_of(name), []
-    monkeypatch.setattr(compiled, "_step", lambda *a, s=compiled._step: traces.append(1) or s(*a))
+def test_contract(name, tmp_path, traces):
+    settings = settings_of(name)
 
     whole = run_tiny(settings, tmp_path)
     assert whole.summary["status"] == "done"

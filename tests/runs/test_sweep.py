@@ -4,7 +4,7 @@ import statistics
 import pytest
 
 from lightyear_jax import load
-from lightyear_jax.runs import compiled, grid
+from lightyear_jax.runs import grid
 from lightyear_jax.runs.report import results
 from tests.helpers import finish, start
 
@@ -53,10 +53,9 @@ def test_precedence_is_base_variant_grid_command_line(sweep_file):
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_sweep_compiles_once_tunes_on_validation_skips_and_extends(
-    lightyear, sweep_file, tmp_path, monkeypatch
+    lightyear, sweep_file, tmp_path, traces
 ):
-    traces, out = [], tmp_path / "out"
-    monkeypatch.setattr(compiled, "_step", lambda *a, s=compiled._step: traces.append(1) or s(*a))
+    out = tmp_path / "out"
     words = ["sweep", sweep_file(SWEEP), "--out", out]
     assert lightyear(*words)[0] == 0
     assert len(traces) == 1
