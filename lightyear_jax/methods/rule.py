@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from lightyear_jax.core import keys, trees
@@ -103,6 +104,11 @@ class Round(Method, Generic[R]):
     rule: R
     trainer: Trainer
     attack: Attack
+    kinds: tuple[type, ...] = struct.field(pytree_node=False, default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        # JAX can take dataclasses of like fields for equal, and `jit` would reuse another's trace.
+        object.__setattr__(self, "kinds", (type(self), type(self.rule), type(self.attack)))
 
     def initial_model(self, key: Array, pretrained: Tree) -> Variables:
         return dict(trees.merge(pretrained, self.trainer.model.init(keys.derive(key, "init"))))

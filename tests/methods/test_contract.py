@@ -54,3 +54,13 @@ def test_a_step_keeps_its_states_shapes_and_types(name):
     assert described[0] == described[1]
     models = jax.eval_shape(method.client_models, after)
     assert {len(leaf) for leaf in jax.tree.leaves(models)} == {5}
+
+
+def test_jit_can_tell_rules_and_attacks_of_like_options_apart():
+    def structure(name, attack):
+        settings = {"method.name": name, "attack.name": attack, "attack.clients": 1}
+        return jax.tree.structure(build(TINY | settings, data=small_images())[0])
+
+    assert structure("fedprox", "head") == structure("fedprox", "head")
+    assert structure("fedprox", "head") != structure("fedavgm", "head")
+    assert structure("fedprox", "head") != structure("fedprox", "sign_flip")
