@@ -1,6 +1,6 @@
 """Reading and rerunning a function's traced program, so that any model can be inspected."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,13 @@ from lightyear_jax.core.trees import Tree, nbytes, rebuilt
 Handler = Callable[[Any, list[Any]], Sequence[Any]]
 """(an equation, its operands) -> its results."""
 
+ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "rsqrt"),
+    *("tanh", "logistic", "exp", "erf", "erfc"),
+}
 _CALLS = {"jit", "pjit", "remat", "remat2", "checkpoint", "closed_call"}
+_NESTING = {*_CALLS, "scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"}
+_PROGRAMS = (core.Jaxpr, core.ClosedJaxpr)
 
 
 @dataclass(frozen=True)
@@ -25,14 +31,18 @@ class Program:
 
     def run(self, handle: Handler, *args: Tree) -> Tree:
         """Call the function again, with `handle` evaluating each equation."""
-        outputs = _evaluate(self.jaxpr, self.consts, jax.tree.leaves(args), handle)
+        outputs = evaluate(self.jaxpr, self.consts, jax.tree.leaves(args), handle)
         return rebuilt(self.result, outputs)
+
+    @property
+    def layer_results(self) -> list[Any]:
+        """The shapes of its products' and convolutions' results."""
+        products = {"dot_general", "conv_general_dilated"}
+        return [eqn.outvars[0].aval for eqn in self.jaxpr.eqns if eqn.primitive.name in products]
 
     def activation_bytes(self) -> int:
         """A rough size of what its gradient holds: a few arrays for each layer's result."""
-        products = {"dot_general", "conv_general_dilated"}
-        layers = [eqn for eqn in self.jaxpr.eqns if eqn.primitive.name in products]
-        return 5 * nbytes([eqn.outvars[0].aval for eqn in layers])
+        return 5 * nbytes(self.layer_results)
 
 
 def trace(fn: Callable[..., Tree], *args: Tree) -> Program:
@@ -61,16 +71,42 @@ def inside_calls(handle: Handler) -> Handler:
             return handle(eqn, operands)
         inner = eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
         consts = getattr(inner, "consts", ())
-        return _evaluate(getattr(inner, "jaxpr", inner), consts, operands, nested)
+        return evaluate(getattr(inner, "jaxpr", inner), consts, operands, nested)
 
     return nested
+
+
+def contains(eqn: Any, primitives: Container[Any]) -> bool:
+    """Whether a call, loop or branch runs any of `primitives`, at any depth."""
+    return eqn.primitive.name in _NESTING and any(
+        inner.primitive in primitives or contains(inner, primitives)
+        for jaxpr in core.jaxprs_in_params(eqn.params)
+        for inner in jaxpr.eqns
+    )
+
+
+def with_inner_handler(eqn: Any, new_handler: Callable[[Any], Handler]) -> Any:
+    """A call, loop or branch, with its programs retraced. The handlers must add no constants."""
+
+    def retraced(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(retraced, value))
+        if not isinstance(value, _PROGRAMS):
+            return value
+        jaxpr, consts = getattr(value, "jaxpr", value), getattr(value, "consts", ())
+        closed = jax.make_jaxpr(
+            lambda *args: evaluate(jaxpr, consts, list(args), new_handler(jaxpr))
+        )(*(var.aval for var in jaxpr.invars))
+        return closed if isinstance(value, core.ClosedJaxpr) else closed.jaxpr
+
+    return eqn.replace(params={name: retraced(value) for name, value in eqn.params.items()})
 
 
 def variables_in(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
-def _evaluate(jaxpr: Any, consts: Sequence[Any], args: list[Any], handle: Handler) -> list[Any]:
+def evaluate(jaxpr: Any, consts: Sequence[Any], args: list[Any], handle: Handler) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:

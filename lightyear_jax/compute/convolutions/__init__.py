@@ -1,0 +1,1 @@
+"""Ways to convolve [images, ..., channels] with [..., channels / groups, filters]."""
