@@ -79,6 +79,7 @@ class ClientAxis:
         sent: Tree,
         neighbours: Array,
         active: Array,
+        costly: bool = False,
     ) -> Tree:
         """Stream what each client's neighbours sent through a fold of that client's own.
 
@@ -91,6 +92,7 @@ class ClientAxis:
           own, sent: stacks of [clients, ...].
           neighbours: [clients, degree] rows of `sent`.
           active: [clients, degree], the slots to visit. The others cost nothing.
+          costly: visits run a model, so they compile once, at the price of one more exchange.
         """
         devices = self.mesh.size
         ring = [(device, (device + 1) % devices) for device in range(devices)]
@@ -116,6 +118,9 @@ class ClientAxis:
                 block = lax.ppermute(held[0], AXIS, ring)
                 return block, visit_block(hop, block, held[1])
 
+            if costly and devices > 1:
+                carries = self._map_shard(start, own)
+                return lax.fori_loop(1, devices + 1, next_block, (block, carries))[1]
             carries = visit_block(0, block, None)
             if devices == 1:
                 return carries

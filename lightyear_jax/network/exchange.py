@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import trees
+from lightyear_jax.core.hoisting import Hoisted
 from lightyear_jax.core.mapping import ClientAxis, Visit
 from lightyear_jax.core.trees import Tree
 
@@ -33,16 +36,30 @@ class Exchange:
     ) -> Array:
         """[clients, degree]: `scorer(own[i])(sent[j])` in the slots `among`, and NaN elsewhere."""
 
+        def score(own: Tree, theirs: Tree) -> Array:
+            return jnp.asarray(scorer(own)(theirs), jnp.float32)
+
+        # Every device's block is visited apart, and would repeat what a scorer does beforehand.
+        rows = jax.eval_shape(partial(trees.take, index=0), (own, self.sent))
+        room = trees.nbytes(rows[1]) if self.axis.mesh.size > 1 else 0
+        hoisted = Hoisted(score, *rows, most_bytes=room)
+        prepared = self.axis.map(hoisted.prepare, own)
+
         def visitor(own: Tree) -> Visit:
-            score = scorer(own)
-            return lambda row, slot, theirs: row.at[slot].set(jnp.asarray(score(theirs), row.dtype))
+            return lambda row, slot, theirs: row.at[slot].set(hoisted.finish(*own, theirs))
 
         blank = jnp.full(self.mask.shape[1], jnp.nan, jnp.float32)
         active = self.mask if among is None else self.mask & among
-        rows = self.axis.fold_neighbours(
-            lambda _: blank, visitor, own, self.sent, self.neighbours, active
+        scores = self.axis.fold_neighbours(
+            lambda _: blank,
+            visitor,
+            (prepared, own),
+            self.sent,
+            self.neighbours,
+            active,
+            costly=True,
         )
-        return jnp.asarray(rows)
+        return jnp.asarray(scores)
 
     def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
         """base_weight_i · base_i + Σ_j w_ij sent_j. A neighbour of weight zero is never read."""
