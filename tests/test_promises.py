@@ -24,6 +24,7 @@ from tests.helpers import FIXTURES, assert_close
 MACHINERY = {
     *("axis", "bind", "cohort_size", "combine", "encode", "message_bytes", "model_parts"),
     *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer", "working_copies"),
+    "clients_at_once",
 }
 
 
@@ -82,6 +83,7 @@ def test_a_stored_run_opens_reports_and_resumes(lightyear, tmp_path, version, na
     assert f"{100 * before.summary['honest_mean']:.1f} (1)" in lightyear("report", out)[1]
 
     words = ["run", out / "config.toml", f"data.source={stored / 'images.npz'}", "rounds=3"]
+    words.append("compute.devices=2")  # as a default run has on two cores; the stored one had 1
     assert lightyear(*words, "--out", out)[0] == 0
     assert load(out).metrics[:2] == before.metrics
     assert lightyear(*words, "--out", tmp_path / "fresh")[0] == 0

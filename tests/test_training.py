@@ -2,20 +2,17 @@
 
 from functools import partial
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 import scipy.stats
 from scipy.special import softmax
 
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.federation import Samples
 from lightyear_jax.training import losses, metrics
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
-from tests.helpers import assert_close, discs, run_tiny
-from tests.kernels.oracles import MODELS, images, random_variables
+from tests.helpers import discs, run_tiny
 
 
 def score(metric, logits, y):
@@ -73,22 +70,6 @@ def test_a_mask_moves_with_its_image(name):
     x, moved = jax.jit(partial(augment, names=[name]))(jax.random.key(0), 1.0 * y[..., None], y)
     np.testing.assert_array_equal(x[..., 0], moved)
     assert (moved != y).any()
-
-
-def test_fast_layouts_leave_gradients_as_they_are():
-    model = MODELS["convolutions"]
-    gradient = jax.grad(lambda variables, x: (model.apply(variables, x) ** 2).sum(), (0, 1))
-    inputs = random_variables(model), images(3)
-    assert_close(jax.jit(with_fast_layouts(gradient))(*inputs), jax.jit(gradient)(*inputs), 1e-5)
-
-
-@pytest.mark.parametrize(
-    ("window", "strides"), [((2, 2), (2, 2)), ((4, 1), (4, 1)), ((3, 3), (2, 2))]
-)
-def test_the_pooling_gradient_is_xlas_even_in_ties(window, strides):
-    gradient = jax.grad(lambda x: (nn.max_pool(x, window, strides) ** 2).sum())
-    x = images(3).round()
-    assert_close(jax.jit(with_fast_layouts(gradient))(x), jax.jit(gradient)(x), 0)
 
 
 def test_multi_class_segmentation_under_the_guard():

@@ -20,6 +20,7 @@ class Samples(struct.PyTreeNode):
       size: how many leading rows are real.
       mean, std: [channels] statistics of the training data.
       class_weights: [classes] weights in the loss, or None.
+      chunk: how many rows `map` takes at once. By default it follows from the images' size.
     """
 
     x: Array
@@ -28,6 +29,7 @@ class Samples(struct.PyTreeNode):
     mean: Array
     std: Array
     class_weights: Array | None = None
+    chunk: int | None = struct.field(pytree_node=False, default=None)
 
     @property
     def capacity(self) -> int:
@@ -53,7 +55,8 @@ class Samples(struct.PyTreeNode):
         def on_batch(rows: tuple[Array, Array]) -> Tree:
             return fn(self.standardised(rows[0]), rows[1].astype(jnp.int32))
 
-        return map_rows(on_batch, (self.x, self.y), self.size, chunk_for(self.x.shape[1:]))
+        chunk = self.chunk or chunk_for(self.x.shape[1:])
+        return map_rows(on_batch, (self.x, self.y), self.size, chunk)
 
     def total(self, values: Array) -> Array:
         """The sum of [capacity, ...] `values` over the real rows."""

@@ -1,8 +1,9 @@
-"""What this machine offers: a cache folder, memory, and safe reading and writing of files."""
+"""What this machine offers: a cache folder, cores, memory, and safe access to files."""
 
 import codecs
 import json
 import os
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,16 @@ def memory_bytes() -> int:
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):
         return total
+
+
+def cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return allowed
+    return min(allowed, -(-quota // period))
 
 
 def require_memory(needed: int, what: str, remedies: str) -> None:

@@ -10,9 +10,20 @@ from lightyear_jax.core.trees import Tree
 
 
 def chunk_for(image: tuple[int, ...]) -> int:
-    """How many images of this shape to evaluate at once."""
+    """How many images of this shape to work on at once, where nothing is known of the model."""
     pixels = image[0] * image[1] if len(image) == 3 else 1
     return max(4, min(128, 2**17 // pixels))
+
+
+def forward_chunk(image: tuple[int, ...], weights: int, results: int) -> int:
+    """How many images to evaluate at once: a power of two.
+
+    Few images keep their layers' `results` numbers in the cache, and many share each reading of the
+    `weights`. The chunk's results are about four times the weights, within the limits.
+    """
+    pixels = image[0] * image[1] if len(image) == 3 else 1
+    chunk = min(max(16, 4 * weights // max(1, results)), 128, max(4, 2**20 // pixels))
+    return 1 << (chunk.bit_length() - 1)
 
 
 def map_rows(fn: Callable[[Tree], Tree], arrays: Tree, size: Array | int, chunk: int) -> Tree:
@@ -20,6 +31,8 @@ def map_rows(fn: Callable[[Tree], Tree], arrays: Tree, size: Array | int, chunk:
     capacity = len(jax.tree.leaves(arrays)[0])
     if capacity <= chunk:
         return fn(arrays)
+    even = -(-capacity // -(-capacity // chunk))  # so that the last chunk repeats few rows
+    chunk = min(chunk, even + -even % 8)
 
     def window(start: Array | int) -> Tree:
         return fn(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk), arrays))

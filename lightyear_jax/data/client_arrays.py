@@ -30,12 +30,14 @@ class ClientArrays:
     Attributes:
       class_weights: "balanced" for the inverse of each client's training frequencies, a weight for
         each class, or "none".
+      chunk: how many rows the model evaluates at once.
     """
 
     dataset: Dataset
     assignment: Assignment
     options: DataOptions
     class_weights: str | tuple[float, ...]
+    chunk: int
     axis: ClientAxis
 
     @cached_property
@@ -86,12 +88,14 @@ class ClientArrays:
             mean=self.per_client(np.tile(mean, (len(hands), 1))),
             std=self.per_client(np.tile(std, (len(hands), 1)), fill=1),
             class_weights=weights,
+            chunk=self.chunk,
         )
 
     def shared(self, x: Rows, y: Rows) -> Samples:
         """A set that belongs to no client, on every device."""
         arrays = (x, y, np.int32(len(y)), *self.statistics)
-        return Samples(*(place(np.asarray(array), self.axis.replicated) for array in arrays))
+        placed: list[Any] = [place(np.asarray(array), self.axis.replicated) for array in arrays]
+        return Samples(*placed).replace(chunk=self.chunk)
 
     def per_client(self, values: Rows, fill: int = 0) -> jax.Array:
         """`values`, with a row a client, padded and sharded."""

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.rows import chunk_for, map_rows
+from lightyear_jax.core.rows import map_rows
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_MEMORY, TangentKernel
@@ -115,7 +116,8 @@ def _head_inputs(
         return head.input_rows(operand)[chosen], logits.reshape(head.positions, -1)[chosen]
 
     used = jnp.max(jnp.where(real, jnp.arange(len(x)) + 1, 0))
-    features, logits = map_rows(jax.vmap(of_image), (x, pixels), used, chunk_for(x.shape[1:]))
+    of_batch = jax.vmap(for_cpu(of_image))
+    features, logits = map_rows(of_batch, (x, pixels), used, anatomy.chunk(x.shape[1:]))
     return lax.collapse(features, 0, 2), lax.collapse(logits, 0, 2)
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import flows
@@ -95,8 +95,9 @@ def check_settings(steps: Sequence[int], loss: str, solver: str) -> None:
 
 def exact_tangent(network: Network, params: Tree, x: Array, backend: Backend) -> Tangent:
     def pull_back(residuals: Array) -> Tree:
-        _, pull = jax.vjp(lambda p: network(trees.merge(p, params), x), trees.floats(params))
-        return lax.map(with_fast_layouts(lambda residual: pull(residual.T)[0]), residuals)
+        outputs = for_cpu(lambda p: network(trees.merge(p, params), x))
+        _, pull = jax.vjp(outputs, trees.floats(params))
+        return lax.map(lambda residual: pull(residual.T)[0], residuals)
 
     return Tangent(kernel_of(network, params, x, backend=backend), pull_back)
 
@@ -122,8 +123,9 @@ def evolve_along(
     def network(params: Tree, x: Array) -> Array:
         return as_logits(outputs(params, x))
 
+    fast = for_cpu(network)  # the tangent reads its layers from the plain one
     with jax.default_matmul_precision("highest"):
-        f0 = network(params, x).T
+        f0 = fast(params, x).T
         if f0.ndim != 2 or jnp.shape(y) != real.shape:
             raise InputError(
                 f"The model gives {f0.T.shape} and y has shape {jnp.shape(y)}. "
@@ -142,7 +144,7 @@ def evolve_along(
         updates = tangent.pull_back(-rate * jnp.where(real[None, None], sums, 0))
 
         def real_loss(update: Tree) -> Array:
-            f = network(trees.merge(trees.add(trees.floats(params), update), params), x).T
+            f = fast(trees.merge(trees.add(trees.floats(params), update), params), x).T
             squared = loss == "squared"
             terms = (f - targets) ** 2 / 2 if squared else -targets * jax.nn.log_softmax(f, axis=0)
             return jnp.where(real[None], terms, 0).sum() / real.sum()

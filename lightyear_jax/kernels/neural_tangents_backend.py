@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
@@ -67,10 +67,8 @@ def kernel(
         return network(whole, x).reshape(len(x), -1)
 
     axes = {"trace_axes": (), "diagonal_axes": (-1,)} if per_class else {"trace_axes": (-1,)}
-    ntk = library().empirical_ntk_fn(outputs, vmap_axes=0, implementation=1, **axes)
-    between = with_fast_layouts(
-        functools.partial(ntk, params={name: leaves[name] for name in names})
-    )
+    ntk = library().empirical_ntk_fn(for_cpu(outputs), vmap_axes=0, implementation=1, **axes)
+    between = functools.partial(ntk, params={name: leaves[name] for name in names})
     matrix = blockwise(
         lambda rows: functools.partial(between, rows), x, x if x2 is None else x2, block
     )

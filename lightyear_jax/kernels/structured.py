@@ -10,14 +10,15 @@ is Σ_t a_t ⊗ δ_ct, so its share of the kernel takes one of these paths:
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.models.anatomy import Anatomy, Linear
@@ -101,7 +102,7 @@ class TangentKernel:
 
     def _matrix(self, x: Tree, x2: Tree | None, classes: Array, block: int) -> Array:
         """The kernel summed over `classes`, with at most `block` samples' factors a side."""
-        factors = with_fast_layouts(jax.vmap(lambda sample: self._factors(sample, classes)))
+        factors = jax.vmap(partial(self._factors, classes=classes))
         columns = x if x2 is None else x2
         n, m = (len(jax.tree.leaves(side)[0]) for side in (x, columns))
         if max(n, m) <= block:
@@ -129,7 +130,7 @@ class TangentKernel:
                 list({**leaves, **others}.values()), sample, self.layers, nudges
             )
 
-        outputs, pull, inputs = jax.vjp(run, nudges, others, has_aux=True)
+        outputs, pull, inputs = jax.vjp(for_cpu(run), nudges, others, has_aux=True)
         cotangents = jax.nn.one_hot(classes, self.classes, dtype=outputs.dtype)
         sensitivities, jacobians = jax.vmap(pull)(cotangents)
         factors = Factors([], [], [jacobian.ravel() for jacobian in jacobians.values()])

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.evolution import Tangent
 from lightyear_jax.kernels.network_function import Network
@@ -51,7 +51,7 @@ class JacobianCodec:
                 whole = trees.merge(trees.rebuilt(floats, leaves), params)
                 return network(whole, sample[None])[0, label]
 
-            per_sample = with_fast_layouts(jax.vmap(jax.grad(output), (None, 0)))
+            per_sample = jax.vmap(jax.grad(for_cpu(output)), (None, 0))
             return [leaf.reshape(len(x), -1) for leaf in per_sample(leaves, x)]
 
         def codebooks(member: Array) -> list[Codebook]:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods.client import Client
@@ -28,7 +27,7 @@ class Elastic(AveragingRule):
             return jnp.sum(share * (logits**2).reshape(len(x), -1).sum(1))
 
         def observe(mean: Tree, key: Array, x: Array, y: Array, share: Array) -> Tree:
-            slopes = with_fast_layouts(jax.grad(energy), trainer.on_cpu)(client.params, x, share)
+            slopes = jax.grad(energy)(client.params, x, share)
             kept = trees.scale(mean, self.smoothing)
             return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
 

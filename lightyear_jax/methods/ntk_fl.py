@@ -34,6 +34,9 @@ class NtkFl(NtkRule):
         check_cohort(self.members(setting), setting.clients)
         return super().resolve(setting).replace(clients_per_round=self.members(setting))
 
+    def clients_at_once(self, setting: Setting) -> int:
+        return 1  # the server does all the work
+
     def working_copies(self, setting: Setting) -> int:
         return 1
 

@@ -72,6 +72,10 @@ class Rule(Options):
     def bind(self, setting: Setting) -> "Round[Rule]":
         raise NotImplementedError
 
+    def clients_at_once(self, setting: Setting) -> int:
+        """How many clients a round works on side by side, and so how many devices it can use."""
+        return setting.clients
+
     def client_memory(self, setting: Setting) -> int:
         """About how many bytes one client's work holds while it runs."""
         trainer = setting.trainer

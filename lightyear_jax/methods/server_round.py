@@ -64,6 +64,9 @@ class ServerRule(SharingRule):
         check_cohort(self.cohort_size(setting.clients), setting.clients)
         return self
 
+    def clients_at_once(self, setting: Setting) -> int:
+        return self.cohort_size(setting.clients)
+
     def working_copies(self, setting: Setting) -> int:
         return 3 * self.cohort_size(setting.clients)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax.core import unfreeze
 from jax import Array
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.anatomy import Anatomy
@@ -24,7 +25,14 @@ def mode_arguments(call: Callable[..., Any], train: bool) -> dict[str, bool]:
 
 
 class Model:
-    """A network that maps float NHWC batches to logits, with its variables kept outside it."""
+    """A network that maps float NHWC batches to logits, with its variables kept outside it.
+
+    Attributes:
+      on_cpu: whether `train` and `logits` are rewritten for a CPU; None asks the default backend.
+        `forward` is always the model as its author wrote it.
+    """
+
+    on_cpu: bool | None = None
 
     def __init__(self, input_shape: tuple[int, ...]) -> None:
         self.input_shape = input_shape
@@ -37,11 +45,16 @@ class Model:
         raise NotImplementedError
 
     def train(self, variables: Variables, x: Array, key: Array) -> tuple[Array, Variables]:
-        outputs, updated = self.forward(variables, x, key)
+        outputs, updated = self._fast_forward(variables, x, key)
         return as_logits(outputs), trees.merge(updated, variables)
 
     def logits(self, variables: Variables, x: Array) -> Array:
-        return as_logits(self.forward(variables, x, None)[0])
+        return as_logits(self._fast_forward(variables, x, None)[0])
+
+    @cached_property
+    def _fast_forward(self) -> Callable[..., tuple[Array, Variables]]:
+        # A round calls the model in several places, and `jit` traces it once for each shape.
+        return jax.jit(for_cpu(self.forward, self.on_cpu))
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
@@ -54,12 +67,12 @@ class Model:
 
     @cached_property
     def classes(self) -> int:
-        return int(jax.eval_shape(self.logits, self.shapes, self.example).shape[-1])
+        return int(self.anatomy.program.result.shape[-1])
 
     @cached_property
     def anatomy(self) -> Anatomy:
         def outputs(params: Tree, rest: tuple[Variables, Array]) -> Array:
-            return self.logits({**rest[0], "params": params}, rest[1])
+            return as_logits(self.forward({**rest[0], "params": params}, rest[1], None)[0])
 
         return Anatomy(outputs, self.shapes["params"], (self.shapes, self.example))
 
@@ -67,6 +80,11 @@ class Model:
     def final_parameters(self) -> list[str]:
         """The names of the final layer's parameters."""
         return self.anatomy.parameters([self.anatomy.final_layer()])
+
+    @cached_property
+    def chunk(self) -> int:
+        """How many images to evaluate at once."""
+        return self.anatomy.chunk(self.input_shape)
 
     @cached_property
     def activation_bytes(self) -> int:

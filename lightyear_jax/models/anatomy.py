@@ -11,27 +11,11 @@ from jax import Array, lax
 
 from lightyear_jax.core import jaxprs, trees
 from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.core.rows import forward_chunk
 from lightyear_jax.core.trees import Tree
 
 # With the size unchanged these only rearrange an array, which no inner product can see.
 _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
-
-
-_ELEMENTWISE = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "max",
-    "min",
-    "tanh",
-    "logistic",
-    "exp",
-    "erf",
-    "erfc",
-    "integer_pow",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +92,11 @@ class Anatomy:
                 known = dict.fromkeys(name.rpartition("/")[0] or name for name in self._leaves)
                 raise InputError(f"The model has no layer {layer!r}. {suggest(layer, known)}")
         return [name for name in self._leaves if any(_within(name, layer) for layer in layers)]
+
+    def chunk(self, image: tuple[int, ...]) -> int:
+        """How many images of this shape to evaluate at once."""
+        weights = trees.count([var.aval for var in self._leaves.values()])
+        return forward_chunk(image, weights, trees.count(self.program.layer_results))
 
     def final_layer(self) -> str:
         """The submodule whose parameters are the last to be used; "" for a model without any."""
@@ -200,7 +189,7 @@ def _is_elementwise(eqn: Any) -> bool:
     inner = eqn.params.get("call_jaxpr", eqn.params.get("jaxpr"))
     if eqn.primitive.name in ("custom_jvp_call", "jit") and len(eqn.outvars) == 1:
         return all(map(_is_elementwise, inner.eqns))
-    return eqn.primitive.name in _ELEMENTWISE
+    return eqn.primitive.name in jaxprs.ELEMENTWISE
 
 
 def _is_linear_in(eqn: Any, weight: Any) -> bool:

@@ -44,17 +44,21 @@ def create(
     classes: int,
     image: tuple[int, ...],
     projection: int | None = None,
+    on_cpu: bool | None = None,
 ) -> Model:
     """The model of a linen or NNX module, or of a factory of one, for images of shape `image`."""
 
     def build() -> Model:
         if projection is None:
-            return _adapt(source, {"num_classes": classes, **options}, image)
-        return ProjectedModel(create(source, options, classes, (1, 1, projection)), image)
+            model = _adapt(source, {"num_classes": classes, **options}, image)
+        else:
+            model = ProjectedModel(create(source, options, classes, (1, 1, projection)), image)
+        model.on_cpu = on_cpu
+        return model
 
     if not inspect.isfunction(source) and not inspect.isclass(source):
         return build()  # an object can change under us
-    request = (source, repr(options), classes, image, projection)
+    request = (source, repr(options), classes, image, projection, on_cpu)
     if request not in _built:
         _built[request] = build()
     return _built[request]

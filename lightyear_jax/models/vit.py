@@ -2,10 +2,15 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.options import option
+
+
+def _gelu(x: Array) -> Array:
+    """x Φ(x). JAX's own goes through erfc, which takes several times as long as erf."""
+    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
 
 
 class Encoder(nn.Module):
@@ -27,7 +32,7 @@ class Encoder(nn.Module):
             y = nn.LayerNorm(self.epsilon, name=f"before_{i}")(x)
             x += drop(nn.MultiHeadDotProductAttention(self.heads, name=f"attention_{i}")(y))
             y = nn.LayerNorm(self.epsilon, name=f"after_{i}")(x)
-            y = drop(nn.gelu(nn.Dense(4 * width, name=f"expand_{i}")(y), approximate=False))
+            y = drop(_gelu(nn.Dense(4 * width, name=f"expand_{i}")(y)))
             x += drop(nn.Dense(width, name=f"contract_{i}")(y))
         return nn.LayerNorm(self.epsilon, name="norm")(x)  # type: ignore[no-any-return]
 

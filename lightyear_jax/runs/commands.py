@@ -14,8 +14,9 @@ from lightyear_jax.network.attacks import ATTACKS
 from lightyear_jax.runs import config as configs
 from lightyear_jax.runs import devices, grid, inputs, runner, settings
 from lightyear_jax.runs import sweep as sweeps
-from lightyear_jax.runs.experiment import Experiment, Footprint, prepare
+from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.placement import Footprint
 from lightyear_jax.runs.report import results
 from lightyear_jax.runs.report.write import report
 from lightyear_jax.runs.sections import RunOptions

@@ -1,37 +1,66 @@
 """Choosing devices, joining a cluster, and the few things that its processes must agree on."""
 
 import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 
 from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.mapping import AXIS
 from lightyear_jax.runs.sections import ComputeOptions
 
+# XLA aborts the process when a CPU device waits 40 s for another, as one with little data does.
+_PATIENCE = [
+    f"--xla_cpu_collective_call_{event}_timeout_seconds={10**8}"
+    for event in ("warn_stuck", "terminate")
+]
 
-def mesh_for(compute: ComputeOptions) -> Mesh:
-    """The run's devices. In a cluster, `compute.devices` counts those of all processes."""
-    if compute.devices:
-        reserve_cpu_devices(-(-compute.devices // (compute.processes or 1)))
+
+def available(compute: ComputeOptions) -> list[Any]:
+    """The devices that a run may use. In a cluster, `compute.devices` counts all processes'."""
+    reserve_cpu_devices([compute])
     _join_cluster(compute)
     devices = jax.devices()
     wanted = compute.devices or len(devices)
     if wanted > len(devices) or (jax.process_count() > 1 and wanted != len(devices)):
-        started = jax.default_backend() == "cpu" and jax.process_count() == 1
-        remedy = f"set JAX_NUM_CPU_DEVICES={wanted} before JAX starts" if started else "unset it"
+        remedy = (
+            f"set JAX_NUM_CPU_DEVICES={wanted} before JAX starts" if _is_one_cpu() else "unset it"
+        )
         raise InputError(
             f"compute.devices = {wanted}, and JAX has {len(devices)}. Lower it, or {remedy}."
         )
-    return Mesh(np.array(devices[:wanted]), (AXIS,))
+    return list(devices[:wanted])
 
 
-def reserve_cpu_devices(count: int) -> None:
-    """Split the CPU into `count` devices, which is possible only before JAX first computes."""
-    if count > max(1, getattr(jax.config, "jax_num_cpu_devices", 1)):
+def counts_to_try(compute: ComputeOptions, devices: int, clients: int) -> list[int]:
+    """How many of `devices` to use for `clients` at once, best first. Fewer take less memory.
+
+    A count is left out if one less gives the busiest device no more clients.
+    """
+    if compute.devices or not _is_one_cpu():
+        return [devices]
+    loads = {-(-clients // count) for count in range(1, devices + 1)}
+    return [-(-clients // load) for load in sorted(loads)]
+
+
+def reserve_cpu_devices(runs: Sequence[ComputeOptions]) -> None:
+    """Split the CPU into enough devices for `runs`, which is possible only before JAX computes."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_cpu_collective_call" not in flags:
+        os.environ["XLA_FLAGS"] = " ".join([*_PATIENCE, flags]).strip()
+    reserved = getattr(jax.config, "jax_num_cpu_devices", -1)
+    is_chosen = reserved > 0 or "xla_force_host_platform_device_count" in flags
+
+    def wanted(compute: ComputeOptions) -> int:
+        if compute.devices:
+            return -(-compute.devices // (compute.processes or 1))
+        return 1 if is_chosen or compute.coordinator else host.cores()
+
+    if (count := max(map(wanted, runs))) > max(1, reserved):
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
@@ -40,12 +69,14 @@ def on_cpu(compute: ComputeOptions) -> bool:
     return compute.path == "cpu" or (compute.path == "auto" and jax.default_backend() == "cpu")
 
 
-def memory_budget(compute: ComputeOptions, mesh: Mesh) -> int:
-    """The bytes that one device may use."""
-    if compute.memory:
-        return int(compute.memory * 1e9)
-    statistics = mesh.local_devices[0].memory_stats() or {}
-    return int(statistics.get("bytes_limit", host.memory_bytes() // len(mesh.local_devices)))
+def memory_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
+    """The bytes that each of `devices` may use."""
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    share = host.memory_bytes() // len(local)
+    if not compute.memory:
+        return int((local[0].memory_stats() or {}).get("bytes_limit", share))
+    is_our_split = len(local) > 1 and _is_one_cpu() and not compute.devices
+    return min(int(compute.memory * 1e9), share) if is_our_split else int(compute.memory * 1e9)
 
 
 def keep_compiled_programs() -> None:
@@ -65,6 +96,10 @@ def largest(value: int) -> int:
     if jax.process_count() == 1:
         return value
     return int(multihost_utils.process_allgather(np.int32(value)).max())
+
+
+def _is_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.process_count() == 1
 
 
 def _join_cluster(compute: ComputeOptions) -> None:

@@ -99,11 +99,13 @@ def _scores(
         global_test: Samples | None,
     ) -> dict[str, Any]:
         predict = partial(logits, {**common, **own})
-        tested = [metrics.score(name, predict, test) for name in names]
-        validated = [metrics.score(name, predict, validation) for name in names]
-        finite = common_is_finite & trees.is_finite(own) & tested[0][1] & validated[0][1]
+        (tested, tests_finite), (validated, validates_finite) = (
+            metrics.combine(names, metrics.tally(names, predict, split), split)
+            for split in (test, validation)
+        )
+        finite = common_is_finite & trees.is_finite(own) & tests_finite & validates_finite
         scores: dict[str, Any] = {
-            split: [jnp.where(finite, score, jnp.nan) for score, _ in results]
+            split: [jnp.where(finite, score, jnp.nan) for score in results]
             for split, results in {"test": tested, "validation": validated}.items()
         }
         if method.attack.measure_name:
@@ -121,7 +123,18 @@ def _scores(
     if (test := federation.global_test) is None:
         return per_client, None
     model = method.global_model(state)
-    overall = [metrics.score(name, partial(logits, model), test)[0] for name in names]
+    part = -(-test.capacity // federation.axis.mesh.size)
+
+    def of_part(start: Array, model: Variables, test: Samples) -> metrics.Tally:
+        """Every device holds the whole set, and scores its own part of it."""
+        rows = jnp.minimum(start + jnp.arange(part), test.capacity - 1)
+        own = test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(part))
+        return metrics.tally(names, partial(logits, model), own)
+
+    starts = part * jnp.arange(federation.axis.mesh.size)
+    parts = federation.axis.map(of_part, starts, shared=(model, test))
+    rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: test.capacity], parts)
+    overall, _ = metrics.combine(names, rows, test)
     return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]
 
 

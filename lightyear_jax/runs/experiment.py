@@ -1,19 +1,19 @@
 """Everything that a run needs, checked on the host before anything compiles."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from lightyear_jax.core import plugins, trees
-from lightyear_jax.core.errors import InputError, human_bytes
+from lightyear_jax.core import plugins
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.federation import Federation, Graph
 from lightyear_jax.core.keys import host_rng
-from lightyear_jax.core.mapping import AXIS, ClientAxis
-from lightyear_jax.core.method import Method, State
+from lightyear_jax.core.mapping import AXIS
+from lightyear_jax.core.method import Method
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
@@ -23,23 +23,13 @@ from lightyear_jax.models import catalogue, pretrained
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.mlp import MLP
 from lightyear_jax.network import topology
-from lightyear_jax.network.attacks import Attack
 from lightyear_jax.runs import config as configs
-from lightyear_jax.runs import devices, inputs
+from lightyear_jax.runs import devices, inputs, placement
 from lightyear_jax.runs.config import Config
 from lightyear_jax.runs.inputs import Inputs
+from lightyear_jax.runs.placement import Footprint
 from lightyear_jax.runs.settings import Source
 from lightyear_jax.training.trainer import Trainer
-
-_RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
-
-
-class Footprint(NamedTuple):
-    """Estimated bytes: on one device, in all of this process, and of one checkpoint."""
-
-    device: int
-    process: int
-    checkpoint: int
 
 
 @dataclass(frozen=True)
@@ -98,7 +88,7 @@ def build(
 def prepare(loaded: Inputs) -> Experiment:
     config, dataset = loaded.config, loaded.dataset
     seed, clients = config.run.seed, config.data.clients
-    mesh = devices.mesh_for(config.compute)
+    offered = devices.available(config.compute)
     attackers = _attackers(config)
     assignment = splits.assign(dataset, config.data, seed)
     graph = None
@@ -112,14 +102,14 @@ def prepare(loaded: Inputs) -> Experiment:
     momentum = None if "momentum" in train.unused else train.momentum or None
     train = train.replace(momentum=momentum, weight_decay=train.weight_decay or None)
     setting = Setting(
-        trainer=Trainer(train, model, devices.on_cpu(config.compute)),
+        trainer=Trainer(train, model),
         attack=config.attack,
         train_sizes=np.array([len(rows) for rows in assignment.train]),
         validation_sizes=np.array([len(rows) for rows in assignment.validation]),
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
         segmentation=dataset.segmentation,
-        memory=devices.memory_budget(config.compute, mesh),
+        memory=placement.largest_budget(config.compute, offered),
     )
     with plugins.blame_user_code():
         rule = config.rule.resolve(setting)
@@ -135,9 +125,11 @@ def prepare(loaded: Inputs) -> Experiment:
     if config.model.pretrained:
         file = pretrained.locate(config.model.pretrained)
         weights = pretrained.read(file, config.model.name, model.shapes)
-    arrays = ClientArrays(dataset, assignment, config.data, train.class_weights, ClientAxis(mesh))
-    chunk, footprint = _plan_memory(method, setting, arrays)
-    arrays = dataclasses.replace(arrays, axis=ClientAxis(mesh, chunk))
+    arrays_on = partial(
+        ClientArrays, dataset, assignment, config.data, train.class_weights, model.chunk
+    )
+    axis, footprint = placement.plan(config.compute, offered, method, setting, arrays_on)
+    arrays = arrays_on(axis)
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
     return Experiment(loaded, method, arrays, attackers, graph, shared, weights, footprint)
 
@@ -149,16 +141,8 @@ def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
             f"method.projection turns images into vectors, which {config.model.name} cannot read. "
             "Use the mlp, or unset it."
         )
-    return catalogue.create(config.model_source, config.model_options, classes, image, projection)
-
-
-def state_shapes(method: Method, axis: ClientAxis) -> State:
-    """The state's shapes, from a federation without data."""
-    fields: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Federation))
-    fields.update(clients=method.clients, axis=axis)
-    hollow = Federation(**fields)
-    with plugins.blame_user_code():
-        return cast(State, jax.eval_shape(lambda: method.init(jax.random.key(0), hollow)))
+    source, on_cpu = config.model_source, devices.on_cpu(config.compute)
+    return catalogue.create(source, config.model_options, classes, image, projection, on_cpu)
 
 
 def _attackers(config: Config) -> Rows:
@@ -180,37 +164,3 @@ def _attackers(config: Config) -> Rows:
     if isinstance(chosen, tuple):
         return np.sort(np.array(chosen, int))
     return np.sort(host_rng(config.run.seed, "attackers").permutation(clients)[:count])
-
-
-def _plan_memory(
-    method: Round[Rule], setting: Setting, arrays: ClientArrays
-) -> tuple[int, Footprint]:
-    """How many clients a device works on at once, and the memory that the run then takes."""
-    axis, dataset = arrays.axis, arrays.dataset
-    state = state_shapes(method, axis)
-    attack_copies = 0 if type(setting.attack) is Attack else 1
-    copies = method.rule.working_copies(setting) * (1 + attack_copies / 2)
-    stacks = trees.nbytes(state.per_client) + copies * trees.nbytes(setting.trainer.model.shapes)
-    test_bytes = len(dataset.rows(Role.TEST)) * dataset.x[0].nbytes
-    held = (
-        int((stacks + arrays.nbytes) / axis.mesh.size) + 2 * trees.nbytes(state.shared) + test_bytes
-    )
-    working = method.rule.client_memory(setting)
-    if held + working > setting.memory:
-        raise InputError(
-            f"The run needs about {human_bytes(held + working)} a device: "
-            f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in "
-            f"all, and {human_bytes(working)} to train one. The budget is "
-            f"{human_bytes(setting.memory)}. Lower data.clients, data.samples_per_client, "
-            "data.size, train.batch_size or the model's size; use more devices; or raise "
-            "compute.memory."
-        )
-    chunk = 1
-    if not setting.trainer.on_cpu:
-        local = axis.padded(setting.clients) // axis.mesh.size
-        passes = -(-local // max(1, (setting.memory - held) // (2 * working)))
-        chunk = -(-local // passes)
-    device = held + chunk * working
-    in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
-    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + in_process
-    return chunk, Footprint(device, process, trees.nbytes((state, setting.trainer.model.shapes)))

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.rows import chunk_for
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data import arrays, pixels
 from lightyear_jax.data.dataset import Rows
@@ -72,11 +71,12 @@ class Result:
             variables = {**common, **trees.take(own, client)}
         x = arrays.as_images(np.asarray(images), "the images")
         mean, std = (np.array(self._description[key], np.float32) for key in ("mean", "std"))
-        logits, chunk = jax.jit(model.logits), chunk_for(model.input_shape)
+        chunk = model.chunk
 
         def of_batch(batch: Rows) -> Rows:
             batch = np.stack([pixels.conform(image, model.input_shape, x.dtype) for image in batch])
-            return np.asarray(logits(variables, (batch.astype(np.float32) - mean) * (1 / std)))
+            standardised = jax.numpy.asarray((batch.astype(np.float32) - mean) * (1 / std))
+            return np.asarray(model.logits(variables, standardised))
 
         return np.concatenate([of_batch(x[at : at + chunk]) for at in range(0, len(x), chunk)])
 

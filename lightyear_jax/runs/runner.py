@@ -19,8 +19,9 @@ from lightyear_jax.runs import config as configs
 from lightyear_jax.runs import devices, evaluation, inputs, settings, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import Experiment, prepare, state_shapes
+from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
+from lightyear_jax.runs.placement import state_shapes
 from lightyear_jax.runs.result import Result, load
 
 Watcher = Callable[[Record], None]

@@ -28,7 +28,7 @@ class MethodChoice(Options):
 
 class ComputeOptions(Options):
     devices: int | None = option(
-        None, "unset: all. On a CPU, that many virtual ones", ge=1, le=4096
+        None, "unset: all, and on a CPU a virtual one a core", ge=1, le=4096
     )
     memory: float | None = option(None, "gigabytes that a device may use; unset: all", gt=0)
     path: Literal["auto", "cpu", "accelerator"] = option(

@@ -35,7 +35,7 @@ class Job:
 
 def load_jobs(cells: list[Cell]) -> list[Job]:
     """Load each source once. Sources that are refused are refused for every cell."""
-    devices.reserve_cpu_devices(max(cell.config.compute.devices or 1 for cell in cells))
+    devices.reserve_cpu_devices([cell.config.compute for cell in cells])
     loaded: inputs.Loaded = {}
     jobs = []
     for cell in cells:

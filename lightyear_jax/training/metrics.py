@@ -1,6 +1,7 @@
 """Scores of a model on a padded split. One that does not exist is NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +13,41 @@ Predict = Callable[[Array], Array]
 """Standardised images -> logits."""
 
 
+class Tally(NamedTuple):
+    """Arrays of [capacity, ...]: one for each metric, and flags of logits that are not finite."""
+
+    values: list[Array]
+    broken: Array
+
+
 def score(metric: str, predict: Predict, samples: Samples) -> tuple[Array, Array]:
     """The score, and whether every logit was finite. If not, the score is NaN."""
-    per_batch, combine = _METRICS[metric]
+    [value], finite = combine([metric], tally([metric], predict, samples), samples)
+    return value, finite
 
-    def evaluate(x: Array, y: Array) -> tuple[Array, Array]:
+
+def tally(names: Sequence[str], predict: Predict, samples: Samples) -> Tally:
+    """What each row brings to the scores `names`, from one pass of the model."""
+
+    def evaluate(x: Array, y: Array) -> Tally:
         logits = predict(x)
-        return per_batch(logits, y), ~jnp.isfinite(logits).reshape(len(x), -1).all(1)
+        broken = ~jnp.isfinite(logits).reshape(len(x), -1).all(1)
+        return Tally([_METRICS[name][0](logits, y) for name in names], broken)
 
-    values, broken = samples.map(evaluate)
-    finite = samples.total(broken) == 0
-    return jnp.where(finite, combine(values, samples), jnp.nan), finite
+    return Tally(*samples.map(evaluate))
+
+
+def combine(names: Sequence[str], rows: Tally, samples: Samples) -> tuple[list[Array], Array]:
+    """The scores, and whether every logit was finite. If not, they are NaN."""
+    finite = samples.total(rows.broken) == 0
+    scores = [_METRICS[name][1](of, samples) for name, of in zip(names, rows.values, strict=True)]
+    return [jnp.where(finite, value, jnp.nan) for value in scores], finite
 
 
 def calibration(predict: Predict, samples: Samples, bins: int = 15) -> Array:
     """[3]: accuracy, expected calibration error over `bins` bins, and mean confidence."""
 
-    def tally(x: Array, y: Array) -> Array:
+    def by_bin(x: Array, y: Array) -> Array:
         p = jax.nn.softmax(predict(x))
         confidence = p.max(-1)
         index = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
@@ -36,7 +55,7 @@ def calibration(predict: Predict, samples: Samples, bins: int = 15) -> Array:
         member = jax.nn.one_hot(index.reshape(len(x), -1), bins)
         return jnp.einsum("npb,npf->nfb", member, facts, precision="highest") / facts.shape[1]
 
-    correct, confidence = samples.total(samples.map(tally)) / samples.size
+    correct, confidence = samples.total(samples.map(by_bin)) / samples.size
     return jnp.stack([correct.sum(), jnp.abs(correct - confidence).sum(), confidence.sum()])
 
 

@@ -11,7 +11,6 @@ from flax import struct
 from jax import Array, lax
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.convolutions import with_fast_layouts
 from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.rows import chunk_for
 from lightyear_jax.core.trees import Tree, Variables
@@ -27,13 +26,11 @@ class Trainer(struct.PyTreeNode):
     """A model with its training options. Parameters are optimised in float32, whatever their type.
 
     Attributes:
-      on_cpu: whether to rewrite convolutions for XLA's CPU backend.
       poison: what an attacker does to each training batch.
     """
 
     options: TrainOptions
     model: Model = struct.field(pytree_node=False)
-    on_cpu: bool = struct.field(pytree_node=False, default=True)
     poison: Poison | None = struct.field(pytree_node=False, default=None)
 
     def learning_rate(self, round: Array | int) -> Array:
@@ -68,9 +65,7 @@ class Trainer(struct.PyTreeNode):
           one_batch: take a single step, whatever `train.epochs` says.
         """
         rule = self._optimizer(round)
-        gradient = with_fast_layouts(
-            jax.grad(partial(self._training_loss, penalty, variables), has_aux=True), self.on_cpu
-        )
+        gradient = jax.grad(partial(self._training_loss, penalty, variables), has_aux=True)
 
         def step(carry: Tree, key: Array, x: Array, y: Array, share: Array) -> Tree:
             params, buffers, optimizer = carry
@@ -139,7 +134,7 @@ class Trainer(struct.PyTreeNode):
             return jnp.where(rows < samples.size, values, 0).sum() / samples.size
 
         params = trees.floats(variables["params"])
-        gradient = with_fast_layouts(jax.grad(chunk_loss), self.on_cpu)
+        gradient = jax.grad(chunk_loss)
         return lax.fori_loop(
             0,
             -(-samples.size // chunk),
