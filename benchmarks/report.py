@@ -1,17 +1,27 @@
 """The two tables that a run of the benchmarks prints."""
 
-import os
+import math
+import sys
+from collections.abc import Sequence
 
-from benchmarks.harness import Figures, measure
+from benchmarks.harness import CORES, Figures, measure
 
 
 class Report:
-    def __init__(self) -> None:
-        machine = measure("rounds.machine")
+    """Prints each measurement as it comes, and the ratios at the end.
+
+    Attributes:
+      pythons: the interpreters that race PyTorch, each with the name of its JAX.
+    """
+
+    def __init__(self, more_pythons: Sequence[str] = ()) -> None:
+        machines = {p: measure("rounds.machine", python=p) for p in [sys.executable, *more_pythons]}
+        self.pythons = {python: f"JAX {machine['jax']}" for python, machine in machines.items()}
+        machine = machines[sys.executable]
         self.rate, self.on_cpu = machine["rate"], machine["device"] == "cpu"
         self.targets: list[str] = []
         print(
-            f"JAX {machine['jax']} on {machine['device']}, with {os.cpu_count()} cores. "
+            f"{' and '.join(self.pythons.values())} on {machine['device']}, with {CORES} cores. "
             f"Matrix products run at {self.rate / 1e9:.0f} GFLOP/s.\n"
         )
         print("| Measurement | Compile (s) | Steady (s) | Peak (GB) | Share of that rate | Note |")
@@ -30,10 +40,12 @@ class Report:
         print(f"| {' | '.join(cells)} |", flush=True)
         return figures["steady"]
 
-    def target(self, name: str, value: float, least: float = 0, most: float = float("inf")) -> None:
+    def target(self, name: str, *values: float, least: float = 0, most: float = math.inf) -> None:
+        """`values` has one ratio, or one for each Python."""
         wanted = f"at least {least:g}" if least else f"at most {most:g}"
-        verdict = "met" if least <= value <= most else "**missed**"
-        self.targets.append(f"| {name} | {value:.3g} | {wanted} | {verdict} |")
+        verdict = "met" if all(least <= value <= most for value in values) else "**missed**"
+        shown = ", ".join(f"{value:.3g}" for value in values)
+        self.targets.append(f"| {name} | {shown} | {wanted} | {verdict} |")
 
     def finish(self) -> None:
         print(

@@ -6,12 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from benchmarks.harness import Figures, seconds, steady
+from benchmarks.harness import Figures, seconds, steady, trial
 from lightyear_jax import build
 from lightyear_jax.core import keys
-from lightyear_jax.models.cnn import CNN
 from lightyear_jax.runs import config, inputs, runner
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import prepare
@@ -28,13 +26,13 @@ def machine() -> Figures:
 def first_round(settings: dict[str, Any]) -> Figures:
     programs = Programs(*build(settings), seed=0)
     compile_seconds, step = seconds(programs.stepper, programs.init())
-    time = steady(lambda state: wait(step(state)), lambda: (wait(programs.init()),))
-    return {"compile": compile_seconds, "steady": time}
+    timed = trial(lambda state: wait(step(state)), lambda: (wait(programs.init()),))
+    return {"compile": compile_seconds, "trials": {"round": {"": timed}}}
 
 
 def export_round(settings: dict[str, Any], file: str) -> Figures:
     """Save all that the peer needs to repeat the first round, and our result of it."""
-    method, federation = build(settings)
+    method, federation = build(settings | {"compute.devices": 1})  # so that no client is padding
     programs = Programs(method, federation, seed=0)
     state = programs.init()
     start, shapes = _as_matrix(method.client_models(state)["params"])
@@ -69,31 +67,6 @@ def _as_matrix(stack: Any) -> tuple[np.ndarray, list[tuple[int, ...]]]:
     leaves = [np.moveaxis(leaf, 4, 1) if leaf.ndim == 5 else leaf for leaf in leaves]
     matrix = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
     return matrix, [leaf.shape[1:] for leaf in leaves]
-
-
-def lone_cnn_step() -> Figures:
-    """One Adam step of the paper's CNN at batch 32, jitted alone."""
-    model, adam, key = CNN(10), optax.adam(1e-3), jax.random.key(0)
-    x, y = jax.random.normal(key, (32, 28, 28, 1)), jnp.arange(32) % 10
-
-    def step(variables: Any, moments: Any, x: jax.Array) -> Any:
-        def loss(variables: Any) -> jax.Array:
-            logits = model.apply(variables, x, train=True, rngs=key)
-            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
-
-        updates, moments = adam.update(jax.grad(loss)(variables), moments)
-        return optax.apply_updates(variables, updates), moments
-
-    variables = model.init(key, x)
-    carry = [variables, adam.init(variables)]
-    compile_seconds, compiled = seconds(
-        jax.jit(step, donate_argnums=(0, 1)).lower(*carry, x).compile
-    )
-
-    def advance() -> None:
-        carry[:] = wait(compiled(*carry, x))
-
-    return {"compile": compile_seconds, "steady": steady(advance)}
 
 
 def whole_run(settings: dict[str, Any]) -> Figures:

@@ -5,7 +5,6 @@ are channels-last, and LIGHTYEAR scores by the features' shortcut.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.harness import Figures, seconds, steady
+from benchmarks.harness import CORES, Figures, Trial, seconds, trial
 
 Each = Callable[[Callable[[int], Any], Iterable[int]], Iterable[Any]]
 
@@ -113,20 +112,28 @@ def fedvg(p: Problem, settings: dict[str, Any], each: Each, models: Tensor) -> T
     return scores / scores.sum() @ models[p.cohort]
 
 
+def uses_of_cores(work: Callable[..., Any], fresh: Callable[[], tuple] = tuple) -> dict[str, Trial]:
+    """Trials of `work(each, *fresh())`, with the cores given to its clients or to its kernels."""
+
+    def way(workers: int, threads: int) -> Trial:
+        pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=[threads])
+
+        def prepared() -> tuple[Any, ...]:
+            torch.set_num_threads(threads)
+            return pool.map if workers > 1 else map, *fresh()
+
+        return trial(work, prepared)
+
+    return {f"{n} × {threads} threads": way(n, threads) for n, threads in [(CORES, 1), (1, CORES)]}
+
+
 def first_round(settings: dict[str, Any], file: str, shapes: list[list[int]]) -> Figures:
-    """The best of three ways to use the cores. Dropout is off for the comparison of results."""
-    problem, cores = Problem(file, shapes), os.cpu_count() or 1
+    """Dropout is off for the comparison of results."""
+    problem = Problem(file, shapes)
     run = partial(globals()[settings["method"]["name"]], problem)
     result = run(settings | {"model": {"dropout": 0}}, map, problem.start.clone())
-    times = {}
-    for threads, workers in {(cores, 1), (1, 1), (1, cores)}:
-        torch.set_num_threads(threads)
-        with ThreadPoolExecutor(
-            workers, initializer=torch.set_num_threads, initargs=[threads]
-        ) as pool:
-            work = partial(run, settings, pool.map if workers > 1 else map)
-            times[f"{workers} × {threads} threads"] = steady(work, lambda: (problem.start.clone(),))
-    return {"steady": min(times.values()), "ways": times, "difference": problem.difference(result)}
+    ways = uses_of_cores(partial(run, settings), lambda: (problem.start.clone(),))
+    return {"difference": problem.difference(result), "trials": {"round": ways}}
 
 
 def explicit_update(file: str, shapes: list[list[int]]) -> Figures:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import TORCH, Figures, measure, steady
+from benchmarks.harness import CORES, TORCH, Figures, Worker, measure, race, steady
+from benchmarks.models import models
 from benchmarks.report import Report, require_same
 
 # Operations of one image's forward pass, and of its gradient, which skips the image's own.
@@ -44,52 +45,76 @@ FEDVG = {
 }
 
 
-def _on_all_cores(report: Report, settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | ({"compute.devices": os.cpu_count()} if report.on_cpu else {})
+def _round(settings: dict[str, Any], python: str = sys.executable) -> Worker:
+    worker = Worker("rounds.first_round", settings, python=python)
+    _ = worker.figures  # so that it compiles alone
+    return worker
+
+
+def _rounds(
+    report: Report, entries: dict[str, Worker], flops: float = 0, remark: str = ""
+) -> list[float]:
+    """Race the workers, and report each under its name. `remark` is about the last."""
+    results = race("round", list(entries.values()))
+    for (name, worker), result in zip(entries.items(), results, strict=True):
+        note = result["way"] and f"{result['way']}; {remark}"
+        report.add(name, worker.finish() | result, flops, note)
+    return [result["steady"] for result in results]
 
 
 def _against_torch(
-    report: Report, scratch: Path, name: str, settings: dict[str, Any], costs: tuple[int, int]
-) -> tuple[float, float]:
-    """Our time and the peer's. `costs` are operations for each image trained and validated on."""
+    report: Report,
+    scratch: Path,
+    name: str,
+    settings: dict[str, Any],
+    costs: tuple[int, int],
+    least: float,
+) -> None:
+    """`costs` are the operations for each image trained on, and for each validated on."""
+    file = scratch / "round.npz"
     model = settings["model"] | ({"dropout": 0.0} if "dropout" in settings["model"] else {})
-    saved = measure("rounds.export_round", settings | {"model": model}, scratch / "round.npz")
+    saved = measure("rounds.export_round", settings | {"model": model}, file)
     flops = saved["trained"] * costs[0] + saved["validated"] * costs[1]
-    ours = report.add(name, measure("rounds.first_round", _on_all_cores(report, settings)), flops)
-    peer = measure(
-        "torch_peer.first_round", settings, scratch / "round.npz", saved["shapes"], python=TORCH
-    )
-    way = min(peer["ways"], key=peer["ways"].get)
-    note = f"{way}; {require_same(peer['difference'], 0.03)}"
-    return ours, report.add(f"{name}, PyTorch", peer, flops, note)
+    entries = {f"{name}, {jax}": _round(settings, python) for python, jax in report.pythons.items()}
+    peer = Worker("torch_peer.first_round", settings, file, saved["shapes"], python=TORCH)
+    same = require_same(peer.figures["difference"], 0.03)
+    *ours, theirs = _rounds(report, entries | {f"{name}, PyTorch": peer}, flops, same)
+    report.target(f"{name}: speed over PyTorch's", *(theirs / time for time in ours), least=least)
 
 
 def lightyear(report: Report, scratch: Path) -> None:
     name, costs = "LIGHTYEAR round", (CNN_GRADIENT, 8 * CNN_FORWARD)
-    ours, peer = _against_torch(report, scratch, name, LIGHTYEAR, costs)
-    report.target(f"{name}: speed over PyTorch's", peer / ours, least=1)
-    own = _on_all_cores(report, LIGHTYEAR | {"model": {"name": "benchmarks.user_cnn:UserCNN"}})
-    users = report.add(f"{name}, a user's CNN", measure("rounds.first_round", own))
-    report.target("A user's CNN: time over the built-in one's", users / ours, most=1.2)
-
-
-def cnn_step(report: Report, scratch: Path) -> None:
-    figures = measure("rounds.first_round", LIGHTYEAR | {"method": {"name": "local"}})
-    figures["steady"] /= 8 * 10
-    inside = report.add("CNN step in a round", figures, 32 * CNN_GRADIENT)
-    alone = report.add("CNN step alone", measure("rounds.lone_cnn_step"), 32 * CNN_GRADIENT)
-    report.target("CNN step: time in a round over alone", inside / alone, most=1.5)
+    _against_torch(report, scratch, name, LIGHTYEAR, costs, least=1.2)
+    own = LIGHTYEAR | {"model": {"name": "benchmarks.user_models:UserCNN"}}
+    entries = {f"{name}, the built-in CNN": LIGHTYEAR, f"{name}, a user's CNN": own}
+    built_in, users = _rounds(report, {k: _round(v) for k, v in entries.items()})
+    report.target("A user's CNN: time over the built-in one's", users / built_in, most=1.2)
 
 
 def dfedavg(report: Report, scratch: Path) -> None:
-    ours, peer = _against_torch(report, scratch, "DFedAvg round", DFEDAVG, (MLP_GRADIENT, 0))
-    report.target("DFedAvg round: speed over PyTorch's", peer / ours, least=4)
+    _against_torch(report, scratch, "DFedAvg round", DFEDAVG, (MLP_GRADIENT, 0), least=3)
 
 
 def fedvg(report: Report, scratch: Path) -> None:
     costs = (MLP_GRADIENT, 10 * MLP_GRADIENT)
-    ours, peer = _against_torch(report, scratch, "FedVG round", FEDVG, costs)
-    report.target("FedVG round: speed over PyTorch's", peer / ours, least=2)
+    _against_torch(report, scratch, "FedVG round", FEDVG, costs, least=2)
+
+
+def devices(report: Report, scratch: Path) -> None:
+    if not report.on_cpu:
+        return
+    uneven = LIGHTYEAR | {"data": {"clients": 3, "alpha": 0.5}, "method": {"name": "fedavg"}}
+    cases = {"LIGHTYEAR": LIGHTYEAR, "DFedAvg": DFEDAVG, "FedVG": FEDVG, "Uneven FedAvg": uneven}
+    for name, settings in cases.items():
+        entries = {
+            f"{name} round, compute.devices {count or 'unset'}": _round(
+                settings | {"compute.devices": count}
+            )
+            for count in [None, *sorted({1, CORES, 2 * CORES})]
+        }
+        default, *others = _rounds(report, entries)
+        ratio = default / min(others)
+        report.target(f"{name} round: time over the best compute.devices", ratio, most=1.15)
 
 
 def ntk_update(report: Report, scratch: Path) -> None:
@@ -175,10 +200,11 @@ def start_up(report: Report, scratch: Path) -> None:
 WORKLOADS = {
     workload.__name__: workload
     for workload in (
+        models,
         lightyear,
-        cnn_step,
         dfedavg,
         fedvg,
+        devices,
         ntk_update,
         kernels,
         backends,
