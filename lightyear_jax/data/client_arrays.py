@@ -12,14 +12,12 @@ from jax.sharding import Sharding
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.federation import Samples
-from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.mapping import ClientAxis
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.pixels import full_scale
 from lightyear_jax.data.splits import Assignment
 
-_SPARE_BYTES = 2**28  # the padding that is worth one compilation for all seeds
 _STATISTICS_BYTES = 2**26
 
 
@@ -28,6 +26,7 @@ class ClientArrays:
     """Puts a dataset's rows on the devices. Each process reads only its own clients' rows.
 
     Attributes:
+      capacities: the padded length of each split.
       class_weights: "balanced" for the inverse of each client's training frequencies, a weight for
         each class, or "none".
       chunk: how many rows the model evaluates at once.
@@ -36,23 +35,15 @@ class ClientArrays:
     dataset: Dataset
     assignment: Assignment
     options: DataOptions
+    capacities: list[int]
     class_weights: str | tuple[float, ...]
     chunk: int
     axis: ClientAxis
 
-    @cached_property
-    def capacities(self) -> list[int]:
-        """The padded length of each split."""
-        exact = [max(1, *map(len, split)) for split in self.assignment.splits]
-        shares = np.array(self.options.split) / sum(self.options.split)
-        roomy = np.maximum(
-            exact, np.ceil(self._likely_largest() * shares - 1e-6).astype(int)
-        ).tolist()
-        return roomy if self._bytes(sum(roomy) - sum(exact)) < _SPARE_BYTES else exact
-
     @property
     def nbytes(self) -> int:
-        return self._bytes(sum(self.capacities))
+        clients = self.axis.padded(len(self.assignment.train))
+        return clients * sum(self.capacities) * self.dataset.row_bytes
 
     @cached_property
     def statistics(self) -> tuple[Rows, Rows]:
@@ -132,22 +123,6 @@ class ClientArrays:
             raise InputError(f"data.{key} needs one number, or {len(measured)}: one a channel.")
         scaled = np.multiply(given, full_scale(self.dataset.x.dtype))
         return np.broadcast_to(scaled, measured.shape).astype(np.float32)
-
-    def _bytes(self, rows_a_client: int) -> int:
-        row = self.dataset.x[0].nbytes + self.dataset.y[0].nbytes
-        return int(self.axis.padded(len(self.assignment.train)) * rows_a_client * row)
-
-    def _likely_largest(self) -> int:
-        """A client size that hardly any seed exceeds, so that all seeds share their shapes."""
-        options = self.options
-        if options.samples_per_client or options.partition != "dirichlet":
-            return (options.samples_per_client or 0) if "dirichlet" in options.partition else 0
-        supply = np.bincount(self.dataset.strata[self.dataset.rows(Role.TRAIN)])
-        draws = max(1, min(2000, 2**18 // (options.clients * len(supply))))
-        concentration = np.full(options.clients, options.alpha)
-        shares = host_rng(0, "capacity").dirichlet(concentration, (draws, len(supply)))
-        largest = (supply @ shares).max()
-        return int(largest + 4 * math.sqrt(largest))
 
 
 def place(array: Rows, sharding: Sharding) -> jax.Array:

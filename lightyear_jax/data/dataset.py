@@ -59,6 +59,11 @@ class Dataset:
     def segmentation(self) -> bool:
         return self.y.ndim == 3
 
+    @property
+    def row_bytes(self) -> int:
+        """Of one image and its label."""
+        return int(self.x[0].nbytes + self.y[0].nbytes)
+
     def rows(self, role: Role) -> Rows:
         return np.flatnonzero(self.role == role)
 

@@ -10,6 +10,7 @@ from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods.client import Client
 from lightyear_jax.methods.cohort import Cohort
 from lightyear_jax.methods.fedvg import AveragingRule
+from lightyear_jax.training import batches
 
 
 class Elastic(AveragingRule):
@@ -26,15 +27,14 @@ class Elastic(AveragingRule):
             logits = trainer.model.logits(trees.merge({"params": params}, client.model), x)
             return jnp.sum(share * (logits**2).reshape(len(x), -1).sum(1))
 
-        def observe(mean: Tree, key: Array, x: Array, y: Array, share: Array) -> Tree:
-            slopes = jax.grad(energy)(client.params, x, share)
+        def observe(mean: Tree, key: Array, rows: Array, share: Array) -> Tree:
+            slopes = jax.grad(energy)(client.params, client.samples.batch(rows)[0], share)
             kept = trees.scale(mean, self.smoothing)
             return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
 
         key, zeros = keys.derive(client.key, "sensitivity"), trees.zeros_like(client.params)
-        return client.fit().replace(
-            report=trainer.fold_batches(observe, zeros, key, client.samples)
-        )
+        report = batches.fold(observe, zeros, key, client.samples, trainer.options.batch_size)
+        return client.fit().replace(report=report)
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
         def stretched(step: Array, sensitivity: Array) -> Array:

@@ -15,7 +15,7 @@ from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.mapping import AXIS
 from lightyear_jax.core.method import Method
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.data import shared_validation, splits
+from lightyear_jax.data import capacity, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
 from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.methods.rule import Round, Rule, Setting
@@ -29,6 +29,7 @@ from lightyear_jax.runs.config import Config
 from lightyear_jax.runs.inputs import Inputs
 from lightyear_jax.runs.placement import Footprint
 from lightyear_jax.runs.settings import Source
+from lightyear_jax.training import sample_space
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -101,10 +102,14 @@ def prepare(loaded: Inputs) -> Experiment:
     # A coefficient of zero becomes None, so that its optimiser stage and state vanish.
     momentum = None if "momentum" in train.unused else train.momentum or None
     train = train.replace(momentum=momentum, weight_decay=train.weight_decay or None)
+    capacities = capacity.capacities(dataset, assignment, config.data)
+    sizes = np.array([len(rows) for rows in assignment.train])
+    with plugins.blame_user_code():
+        rest = sample_space.rest_of(model, train, sizes.mean(), capacities[Role.TRAIN])
     setting = Setting(
-        trainer=Trainer(train, model),
+        trainer=Trainer(train, model, after_first_layer=rest),
         attack=config.attack,
-        train_sizes=np.array([len(rows) for rows in assignment.train]),
+        train_sizes=sizes,
         validation_sizes=np.array([len(rows) for rows in assignment.validation]),
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
@@ -126,7 +131,7 @@ def prepare(loaded: Inputs) -> Experiment:
         file = pretrained.locate(config.model.pretrained)
         weights = pretrained.read(file, config.model.name, model.shapes)
     arrays_on = partial(
-        ClientArrays, dataset, assignment, config.data, train.class_weights, model.chunk
+        ClientArrays, dataset, assignment, config.data, capacities, train.class_weights, model.chunk
     )
     axis, footprint = placement.plan(config.compute, offered, method, setting, arrays_on)
     arrays = arrays_on(axis)

@@ -15,7 +15,8 @@ from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.rows import chunk_for
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.training import losses
+from lightyear_jax.models.first_layer import AfterFirstLayer
+from lightyear_jax.training import batches, losses, sample_space
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
 
@@ -27,11 +28,13 @@ class Trainer(struct.PyTreeNode):
 
     Attributes:
       poison: what an attacker does to each training batch.
+      after_first_layer: the rest of the model, if its first layer is best trained in sample space.
     """
 
     options: TrainOptions
     model: Model = struct.field(pytree_node=False)
     poison: Poison | None = struct.field(pytree_node=False, default=None)
+    after_first_layer: AfterFirstLayer | None = struct.field(pytree_node=False, default=None)
 
     def learning_rate(self, round: Array | int) -> Array:
         return jnp.asarray(self.options.lr * jnp.power(self.options.lr_decay, round))
@@ -64,11 +67,16 @@ class Trainer(struct.PyTreeNode):
           probe: (parameters, gradient) -> the point whose gradient is used instead, as in SAM.
           one_batch: take a single step, whatever `train.epochs` says.
         """
+        rest = self.after_first_layer
+        is_plain = not (penalty or transform or probe or one_batch or self.poison)
+        if rest and is_plain and sample_space.is_exact(self.options):
+            return self._fit_in_sample_space(rest, key, variables, samples, round), optimizer
         rule = self._optimizer(round)
         gradient = jax.grad(partial(self._training_loss, penalty, variables), has_aux=True)
 
-        def step(carry: Tree, key: Array, x: Array, y: Array, share: Array) -> Tree:
+        def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
             params, buffers, optimizer = carry
+            x, y = samples.batch(rows)
             if self.options.augment:
                 x, y = augment(keys.derive(key, "augment"), x, y, self.options.augment)
             if self.poison:
@@ -82,40 +90,9 @@ class Trainer(struct.PyTreeNode):
             )
             return optax.apply_updates(params, updates), buffers, optimizer
 
-        def epoch(index: Array, carry: Tree) -> Tree:
-            return self.fold_batches(
-                step, carry, jax.random.fold_in(key, index), samples, one_batch
-            )
-
         start = (trees.floats(variables["params"]), _buffers(variables), optimizer)
-        epochs = 1 if one_batch else self.options.epochs
-        params, buffers, optimizer = lax.fori_loop(0, epochs, epoch, start)
+        params, buffers, optimizer = self._epochs(step, start, key, samples, one_batch)
         return {**buffers, "params": trees.merge(params, variables["params"])}, optimizer
-
-    def fold_batches(
-        self,
-        step: Callable[..., Tree],
-        carry: Tree,
-        key: Array,
-        samples: Samples,
-        one_batch: bool = False,
-    ) -> Tree:
-        """`carry = step(carry, key, x, y, share)` over one shuffled pass of the real samples.
-
-        A partial batch is filled with the client's own images, so that BatchNorm sees only real
-        ones. `share` is each row's weight in the batch's mean: zero for the fillers.
-        """
-        size = self.options.batch_size
-        order = keys.shuffled(keys.derive(key, "order"), samples.size, samples.capacity)
-
-        def body(index: Array, carry: Tree) -> Tree:
-            places = index * size + jnp.arange(size)
-            x, y = samples.batch(order[places % jnp.maximum(samples.size, 1)])
-            share = trees.normalised((places < samples.size).astype(x.dtype))
-            return step(carry, keys.derive(key, "step", index), x, y, share)
-
-        batches = -(-samples.size // size)
-        return lax.fori_loop(0, jnp.minimum(batches, 1) if one_batch else batches, body, carry)
 
     def loss(self, variables: Variables, samples: Samples) -> Array:
         """The mean loss in evaluation mode; NaN on an empty split."""
@@ -141,6 +118,40 @@ class Trainer(struct.PyTreeNode):
             lambda index, total: trees.add(total, gradient(params, index)),
             trees.zeros_like(params),
         )
+
+    def _epochs(
+        self, step: batches.Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False
+    ) -> Tree:
+        def epoch(index: Array, carry: Tree) -> Tree:
+            own = jax.random.fold_in(key, index)
+            return batches.fold(step, carry, own, samples, self.options.batch_size, one_batch)
+
+        return lax.fori_loop(0, 1 if one_batch else self.options.epochs, epoch, carry)
+
+    def _fit_in_sample_space(
+        self,
+        rest: AfterFirstLayer,
+        key: Array,
+        variables: Variables,
+        samples: Samples,
+        round: Array,
+    ) -> Variables:
+        weights, rate = variables["params"], self.learning_rate(round)
+        images, labels = samples.batch(slice(None))
+        space = sample_space.SampleSpace.of(images, trees.named_leaves(weights)[rest.weight])
+        loss = partial(self.replace(model=rest)._training_loss, None, variables)
+        gradient = jax.grad(loss, argnums=(0, 3), has_aux=True)
+
+        def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
+            params, buffers, moves = carry
+            batch = (key, space.results(moves, rows), labels[rows], share, samples.class_weights)
+            (grads, slopes), buffers = gradient(params, buffers, *batch)
+            return trees.add(params, grads, -rate), buffers, moves.at[rows].add(-rate * slopes)
+
+        start = (trees.floats(rest.without_weight(weights)), _buffers(variables), space.unmoved)
+        params, buffers, moves = self._epochs(step, start, key, samples)
+        weights = trees.merge(rest.with_weight(weights, space.moved_weight(moves)), weights)
+        return {**buffers, "params": trees.merge(params, weights)}
 
     def _losses(self, variables: Variables, weights: Array | None, x: Array, y: Array) -> Array:
         return losses.per_image(self.model.logits(variables, x), y, weights, self.options)
