@@ -8,6 +8,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,16 @@ def source_file(reference: str, key: str) -> Path:
     return Path(_module(reference.rpartition(":")[0], key).__file__ or "")
 
 
+def signature_of(factory: Callable[..., Any]) -> inspect.Signature:
+    """A class's is that of its `__init__`, which a metaclass such as NNX's would hide."""
+    return inspect.signature(
+        partial(factory.__init__, None) if inspect.isclass(factory) else factory
+    )
+
+
 def call(factory: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:
     """`factory(**arguments)`, where the arguments come from the config table `section`."""
-    signature = inspect.signature(factory)
+    signature = signature_of(factory)
     try:
         signature.bind(**arguments)
     except TypeError as error:
