@@ -19,6 +19,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
     _scratch = Path(tempfile.mkdtemp(prefix="lightyear-tests-"))
     atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
     os.environ.update(
+        JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES="8",
         JAX_NUMPY_RANK_PROMOTION="raise",
         JAX_COMPILATION_CACHE_DIR=str(_scratch / "compiled"),

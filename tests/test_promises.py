@@ -24,7 +24,7 @@ from tests.helpers import FIXTURES, assert_close
 MACHINERY = {
     *("axis", "bind", "cohort_size", "combine", "encode", "message_bytes", "model_parts"),
     *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer", "working_copies"),
-    "clients_at_once",
+    *("clients_at_once", "judging_memory", "poisoners"),
 }
 
 

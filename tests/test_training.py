@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 from scipy.special import softmax
 
-from lightyear_jax.core.federation import Samples
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.training import losses, metrics
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions

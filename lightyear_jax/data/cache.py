@@ -43,6 +43,8 @@ def _read(folder: Path) -> Dataset:
     arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in index["arrays"]}
     dataset = Dataset(classes=tuple(index["classes"]), sites=tuple(index["sites"]), **arrays)
     vars(dataset)["digest"] = index["digest"]  # hashing again would read every pixel
+    if (folder / "strata.npy").exists():  # and finding these again would read every mask
+        vars(dataset)["strata"] = np.load(folder / "strata.npy")
     return dataset
 
 
@@ -51,7 +53,7 @@ def _write(folder: Path, dataset: Dataset) -> None:
     partial.mkdir(parents=True)
     try:
         names = [name for name in _ARRAYS if getattr(dataset, name) is not None]
-        for name in names:
+        for name in [*names, "strata"]:
             np.save(partial / f"{name}.npy", getattr(dataset, name))
         index = {key: getattr(dataset, key) for key in ("classes", "sites", "digest")}
         (partial / "index.json").write_text(json.dumps({**index, "arrays": names}))

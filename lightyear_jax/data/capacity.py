@@ -14,7 +14,7 @@ _SPARE_BYTES = 2**28  # the padding that is worth one compilation for all seeds
 
 def capacities(dataset: Dataset, assignment: Assignment, options: DataOptions) -> list[int]:
     """One for each split."""
-    exact = [max(1, *map(len, split)) for split in assignment.splits]
+    exact: list[int] = assignment.sizes.max(axis=1, initial=1).tolist()
     shares = np.array(options.split) / sum(options.split)
     likely = np.ceil(_likely_largest(dataset, options) * shares - 1e-6).astype(int)
     roomy: list[int] = np.maximum(exact, likely).tolist()

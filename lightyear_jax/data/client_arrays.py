@@ -1,6 +1,5 @@
 """The padded arrays that a compiled round reads."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.federation import Samples
+from lightyear_jax.core.groups import Profile
 from lightyear_jax.core.mapping import ClientAxis
+from lightyear_jax.core.samples import Listing, Samples, Split
+from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.pixels import full_scale
 from lightyear_jax.data.splits import Assignment
 
-_STATISTICS_BYTES = 2**26
+_EVALUATED_TOGETHER = 8  # splits that differ by fewer rows share a group
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class ClientArrays:
       capacities: the padded length of each split.
       class_weights: "balanced" for the inverse of each client's training frequencies, a weight for
         each class, or "none".
-      chunk: how many rows the model evaluates at once.
+      images: how many a device evaluates at once, over all the clients that it vmaps.
+      listed: whether splits list their rows of the whole dataset, instead of holding copies.
     """
 
     dataset: Dataset
@@ -37,69 +37,89 @@ class ClientArrays:
     options: DataOptions
     capacities: list[int]
     class_weights: str | tuple[float, ...]
-    chunk: int
+    batch_size: int
     axis: ClientAxis
+    images: int = 1
+    listed: bool = False
 
     @property
     def nbytes(self) -> int:
-        clients = self.axis.padded(len(self.assignment.train))
-        return clients * sum(self.capacities) * self.dataset.row_bytes
+        """On all devices together."""
+        rows = self.axis.padded(len(self.assignment.train)) * sum(self.capacities)
+        if not self.listed:
+            return rows * self.dataset.row_bytes
+        return 4 * rows + int(self.axis.mesh.size) * len(self.dataset.y) * self.dataset.row_bytes
 
     @cached_property
     def statistics(self) -> tuple[Rows, Rows]:
         """Each channel's mean and deviation, over the clients' training images alone."""
-        x = self.dataset.x
-        rows = np.unique(np.concatenate(self.assignment.train))
-        rows = rows[:: math.ceil(len(rows) * x[0].nbytes / _STATISTICS_BYTES)]
-        blocks = np.array_split(rows, math.ceil(len(rows) * x[0].size / 2**20))
-        sums = np.zeros((2, x.shape[3]))
-        origin = x[rows[0]].mean(axis=(0, 1), dtype=np.float64)  # keeps the squares small
-        for block in blocks:
-            values = x[block].reshape(-1, x.shape[3]) - origin
-            sums += values.sum(axis=0), np.einsum("pc,pc->c", values, values)
-        mean, square = sums / (len(rows) * x.shape[1] * x.shape[2])
-        std = np.sqrt(np.maximum(square - mean**2, 0))
-        return self._chosen("mean", origin + mean), self._chosen("std", np.where(std > 0, std, 1))
+        hands = self.assignment.train
+        local = np.zeros(self.axis.padded(len(hands)), bool)
+        for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
+            local[shard] = True
+        return statistics.of_channels(self.dataset.x, hands, local[: len(hands)], self.options)
 
-    def split(self, role: Role) -> Samples:
+    def split(self, role: Role) -> Split:
         """One split of every client, sharded."""
         hands, capacity = self.assignment.splits[role], self.capacities[role]
-        mean, std = self.statistics
+        (mean, std), size = self.statistics, self.per_client(self.assignment.sizes[role])
+        profile, weights = self.profile(role), None
+        if self.class_weights != "none":
+            weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)
+        if self.listed:
+            rows = self._stacked(hands.__getitem__, (capacity,), np.int32)
+            return Listing(rows, size, weights, self._pool, profile)
 
         def rows_of(array: Rows) -> Any:
-            return self._stacked(lambda c: array[hands[c]], (capacity, *array.shape[1:]), array)
+            shape = (capacity, *array.shape[1:])
+            return self._stacked(lambda client: array[hands[client]], shape, array.dtype)
 
-        weights = None
-        if self.class_weights != "none":
-            weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean)
         return Samples(
             x=rows_of(self.dataset.x),
             y=rows_of(self.dataset.y),
-            size=self.per_client(np.array([len(hand) for hand in hands], np.int32)),
+            size=size,
             mean=self.per_client(np.tile(mean, (len(hands), 1))),
             std=self.per_client(np.tile(std, (len(hands), 1)), fill=1),
             class_weights=weights,
-            chunk=self.chunk,
+            chunk=self.chunk(self.axis.chunk),
+            lockstep=self.axis.lockstep,
+            profile=profile,
         )
 
-    def shared(self, x: Rows, y: Rows) -> Samples:
-        """A set that belongs to no client, on every device."""
+    def profile(self, role: Role, among: Rows | bool = True) -> Profile | None:
+        """How to group, in lockstep, the clients that the flags `among` mark."""
+        if not self.axis.lockstep:
+            return None
+        sizes = np.maximum(self.assignment.sizes[role], 1) * among
+        unit = self.batch_size if role == Role.TRAIN else _EVALUATED_TOGETHER
+        return Profile.of(sizes, self.axis.mesh.size, unit, self.capacities[role])
+
+    def chunk(self, clients: int) -> int:
+        """How many images each of `clients` evaluates at once, where they work side by side."""
+        return max(1, self.images // clients)
+
+    def shared(self, x: Rows, y: Rows, readers: int) -> Samples:
+        """A set that belongs to no client, on every device. `readers` models read it at once."""
         arrays = (x, y, np.int32(len(y)), *self.statistics)
         placed: list[Any] = [place(np.asarray(array), self.axis.replicated) for array in arrays]
-        return Samples(*placed).replace(chunk=self.chunk)
+        return Samples(*placed).replace(chunk=self.chunk(readers), lockstep=self.axis.lockstep)
 
     def per_client(self, values: Rows, fill: int = 0) -> jax.Array:
         """`values`, with a row a client, padded and sharded."""
         widths = [(0, self.axis.padded(len(values)) - len(values))] + [(0, 0)] * (values.ndim - 1)
         return place(np.pad(values, widths, constant_values=fill), self.axis.sharded)
 
-    def _stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], like: Rows) -> jax.Array:
+    @cached_property
+    def _pool(self) -> Samples:
+        return self.shared(self.dataset.x, self.dataset.y, self.axis.chunk)
+
+    def _stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], dtype: Any) -> jax.Array:
         clients = len(self.assignment.train)
         length = self.axis.padded(clients)
 
         def shard(index: Any) -> Rows:
             members = range(length)[index[0]]
-            block = np.zeros((len(members), *shape), like.dtype)
+            block = np.zeros((len(members), *shape), dtype)
             for row, client in zip(block, members, strict=True):
                 if client < clients:
                     values = of(client)
@@ -114,15 +134,6 @@ class ClientArrays:
         labels = self.dataset.y[self.assignment.train[client]].ravel()
         counts = np.bincount(labels, minlength=len(self.dataset.classes))
         return np.where(counts, len(labels) / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
-
-    def _chosen(self, key: str, measured: Rows) -> Rows:
-        given = getattr(self.options, key)
-        if given is None:
-            return measured.astype(np.float32)
-        if np.size(given) not in (1, len(measured)):
-            raise InputError(f"data.{key} needs one number, or {len(measured)}: one a channel.")
-        scaled = np.multiply(given, full_scale(self.dataset.x.dtype))
-        return np.broadcast_to(scaled, measured.shape).astype(np.float32)
 
 
 def place(array: Rows, sharding: Sharding) -> jax.Array:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from lightyear_jax.core.options import Options, option
 
-MAX_CLIENTS = 100_000
+MAX_CLIENTS = 10_000_000
 MAX_SIDE = 16_384
 
 

@@ -1,5 +1,6 @@
 """Dealing labelled rows out to clients. Each function returns one array of rows a client."""
 
+import heapq
 from collections.abc import Callable
 
 import numpy as np
@@ -39,10 +40,9 @@ def dirichlet(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
         for taken in counts:
             taken += _draw_mix(supply, size, options.alpha, rng)
             supply -= taken
-    pieces = [
-        np.split(pool, np.cumsum(column)) for pool, column in zip(pools, counts.T, strict=True)
-    ]
-    return [np.concatenate([by[client] for by in pieces]) for client in range(options.clients)]
+    owners = np.concatenate([np.repeat(np.arange(options.clients), column) for column in counts.T])
+    dealt = np.concatenate([pool[:n] for pool, n in zip(pools, counts.sum(0), strict=True)])
+    return np.split(dealt[np.argsort(owners, kind="stable")], np.cumsum(counts.sum(1))[:-1])
 
 
 def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
@@ -50,13 +50,13 @@ def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> lis
     size = options.samples_per_client or max(1, len(labels) // options.clients)
     _require(len(labels), 1, size, "data.samples_per_client")
     pools = _by_class(labels)
-    hands = []
-    for mix in rng.dirichlet(np.full(len(pools), options.alpha), options.clients):
-        counts = np.minimum((size * mix).astype(int), [len(pool) for pool in pools])
-        counts[mix.argmax()] = max(1, counts[mix.argmax()])
-        draws = [rng.choice(pool, n, replace=False) for pool, n in zip(pools, counts, strict=True)]
-        hands.append(np.concatenate(draws))
-    return hands
+    mixes = rng.dirichlet(np.full(len(pools), options.alpha), options.clients)
+    counts = np.minimum((size * mixes).astype(int), [len(pool) for pool in pools])
+    np.maximum.at(counts, (np.arange(len(counts)), mixes.argmax(1)), 1)
+    return [
+        np.concatenate([rng.choice(pools[c], own[c], replace=False) for c in np.flatnonzero(own)])
+        for own in counts
+    ]
 
 
 PARTITIONS: dict[str, Callable[[Rows, DataOptions, Generator], list[Rows]]] = {
@@ -88,13 +88,16 @@ def _require(available: int, clients: int, each: int, key: str) -> None:
 def _topped_up(counts: Rows, least: int) -> Rows:
     """Fill small clients from the largest. Redrawing instead would never end at a small α."""
     counts, sizes = counts.copy(), counts.sum(axis=1)
+    donors = sorted((-size, donor) for donor, size in enumerate(sizes.tolist()) if size > least)
     for client in np.flatnonzero(sizes < least):
         while sizes[client] < least:
-            donor = sizes.argmax()
+            donor = donors[0][1]
             label = counts[donor].argmax()
             moved = min(least - sizes[client], sizes[donor] - least, counts[donor, label])
-            counts[[client, donor], label] += moved, -moved
-            sizes[[client, donor]] += moved, -moved
+            for one, change in (client, moved), (donor, -moved):
+                counts[one, label] += change
+                sizes[one] += change
+            heapq.heapreplace(donors, (-int(sizes[donor]), donor))
     return counts
 
 

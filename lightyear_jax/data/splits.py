@@ -1,6 +1,7 @@
 """Which rows of a dataset each client trains, validates and tests on."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,11 @@ class Assignment:
     def splits(self) -> tuple[list[Rows], list[Rows], list[Rows]]:
         return self.train, self.validation, self.test
 
+    @cached_property
+    def sizes(self) -> Rows:
+        """[splits, clients]."""
+        return np.array([list(map(len, split)) for split in self.splits], np.int32)
+
     @property
     def clients(self) -> list[Rows]:
         """All the rows of each client."""
@@ -51,15 +57,15 @@ def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     splits: tuple[list[Rows], list[Rows], list[Rows]] = ([], [], [])
     for client, rows in enumerate(_partition(dataset, options, free, host_rng(seed, "partition"))):
         rows = host_rng(seed, "split", client).permutation(rows)
-        roles = _roles(dataset, rows, np.array(options.split), patient_roles)
-        if not np.any(roles == Role.TRAIN):
+        parts = _parts(dataset, rows, options.split, patient_roles)
+        if not len(parts[Role.TRAIN]):
             name = f" (site {dataset.sites[client]})" if options.partition == "site" else ""
             raise InputError(
                 f"Client {client}{name} has no training images among its {len(rows)}. "
                 "Give it some, remove it, or use fewer clients."
             )
-        for role in Role:
-            splits[role].append(rows[roles == role])
+        for split, part in zip(splits, parts, strict=True):
+            split.append(part)
     if not len(holdout):  # the source's own validation rows, where no client has them
         holdout = np.setdiff1d(dataset.rows(Role.VALIDATION), np.concatenate(splits[1]))
     return Assignment(*splits, holdout)
@@ -94,13 +100,25 @@ def _holdout(dataset: Dataset, amount: float, rng: Generator) -> Rows:
     return training[np.isin(dataset.patient[training], chosen)]
 
 
+def _parts(
+    dataset: Dataset, rows: Rows, shares: tuple[float, ...], patient_roles: dict[int, int]
+) -> list[Rows]:
+    """A client's shuffled `rows`, for each split."""
+    roles = dataset.role[rows]
+    if dataset.patient is None and not roles.any():  # all are for training, as is usual
+        train, validation, _ = _apportioned(len(rows), shares)
+        return [rows[:train], rows[train : train + validation], rows[train + validation :]]
+    roles = _roles(dataset, rows, np.array(shares), patient_roles)
+    return [rows[roles == role] for role in Role]
+
+
 def _roles(dataset: Dataset, rows: Rows, shares: Rows, patient_roles: dict[int, int]) -> Rows:
-    """The split of each of a client's shuffled `rows`."""
+    """The split of each row."""
     roles = dataset.role[rows].copy()
     # Splits that the source gives are kept. Those that it lacks are cut from its training rows.
     shares = np.where([role != Role.TRAIN and role in roles for role in Role], 0, shares)
     open_rows = np.flatnonzero(roles == Role.TRAIN)
-    targets = _apportioned(len(open_rows), shares)
+    targets = np.array(_apportioned(len(open_rows), tuple(shares)))
     if dataset.patient is None:
         roles[open_rows] = np.repeat(list(Role), targets)
         return roles
@@ -114,12 +132,13 @@ def _roles(dataset: Dataset, rows: Rows, shares: Rows, patient_roles: dict[int, 
     return roles
 
 
-def _apportioned(total: int, shares: Rows) -> Rows:
+@lru_cache(maxsize=4096)
+def _apportioned(total: int, shares: tuple[float, ...]) -> tuple[int, ...]:
     """Whole counts in proportion to `shares`, by largest remainder, with one to train on."""
-    exact = total * shares / shares.sum()
+    exact = total * np.array(shares) / np.sum(shares)
     counts = np.floor(exact + 1e-9).astype(int)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     if total and not counts[Role.TRAIN]:
         counts[counts.argmax()] -= 1
         counts[Role.TRAIN] += 1
-    return np.asarray(counts)
+    return tuple(counts.tolist())

@@ -1,6 +1,7 @@
 """LIGHTYEAR's agreement: the centred alignment of two models' tangent kernels."""
 
 import math
+from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 import flax.linen as nn
@@ -10,14 +11,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.rows import map_rows
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_MEMORY, TangentKernel
-from lightyear_jax.models.adapter import Model, as_logits
+from lightyear_jax.models.adapter import Model, as_logits, products_in
 from lightyear_jax.models.anatomy import Anatomy, Linear
 
 Score = Literal["logits", "softmax", "full"]
@@ -74,10 +74,13 @@ def signature(
     real: Array,
     layer: str | None,
     score: Score,
+    chunk: int | None = None,
 ) -> Signature:
+    """Given a `chunk` of images to evaluate at once, the loop over them has a fixed length."""
     network, params = as_function(model, variables)
-    with jax.default_matmul_precision("highest"):
+    with products_in(network.precision):
         anatomy = Anatomy(on_one_sample(network), params, x[0])
+    with jax.default_matmul_precision("highest"):
         layers = None if score == "full" else [anatomy.final_layer() if layer is None else layer]
         names = anatomy.parameters(layers)
         *grid, classes = jax.eval_shape(network, params, x[:1]).shape[1:] or (1,)
@@ -86,7 +89,10 @@ def signature(
         head = next(iter(anatomy.linear_layers(names)), None)
         is_head = head and head.is_output and {head.weight, head.bias} >= set(names)
         if head and is_head and head.fan_out == classes:
-            features, logits = _head_inputs(anatomy, head, params, x, real, pixels)
+            of_images = jax.vmap(network.fast(partial(_head_inputs, anatomy, head, params)))
+            used = len(x) if chunk else jnp.max(jnp.where(real, jnp.arange(len(x)) + 1, 0))
+            found = map_rows(of_images, (x, pixels), used, chunk or anatomy.chunk(x.shape[1:]))
+            features, logits = (lax.collapse(part, 0, 2) for part in found)
             if score == "softmax":
                 result = _of_kernel(features @ features.T * _softmax_overlap(logits), rows)
             else:
@@ -106,19 +112,13 @@ def _sampled_pixels(images: int, positions: int) -> Array:
 
 
 def _head_inputs(
-    anatomy: Anatomy, head: Linear, params: Tree, x: Array, real: Array, pixels: Array
+    anatomy: Anatomy, head: Linear, params: Tree, row: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """The head's inputs and the logits, a row for each sampled pixel, from one forward pass."""
-
-    def of_image(row: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits, [(operand, _)] = anatomy.run(params, row[0], [head])
-        chosen = row[1] if head.positions > 1 else slice(None)
-        return head.input_rows(operand)[chosen], logits.reshape(head.positions, -1)[chosen]
-
-    used = jnp.max(jnp.where(real, jnp.arange(len(x)) + 1, 0))
-    of_batch = jax.vmap(for_cpu(of_image))
-    features, logits = map_rows(of_batch, (x, pixels), used, anatomy.chunk(x.shape[1:]))
-    return lax.collapse(features, 0, 2), lax.collapse(logits, 0, 2)
+    """The head's inputs and the logits of an image, a row for each of its sampled pixels."""
+    image, pixels = row
+    logits, [(operand, _)] = anatomy.run(params, image, [head])
+    chosen = pixels if head.positions > 1 else slice(None)
+    return head.input_rows(operand)[chosen], logits.reshape(head.positions, -1)[chosen]
 
 
 def _softmax_overlap(logits: Array) -> Array:
@@ -143,7 +143,7 @@ def _general_kernel(
         return jax.nn.softmax(as_logits(logits)) if score == "softmax" else logits
 
     rows = (jnp.repeat(jnp.arange(len(x)), pixels.shape[1]), pixels.ravel())
-    plan = TangentKernel(outputs, params, trees.take(rows, 0), layers)
+    plan = TangentKernel(network.with_fn(outputs), params, trees.take(rows, 0), layers)
     return plan(rows, None, per_class=False, memory=DEFAULT_MEMORY)
 
 

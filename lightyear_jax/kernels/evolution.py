@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.kernels import flows
+from lightyear_jax.kernels import chebyshev, flows
 from lightyear_jax.kernels.network_function import Network, as_function, real_rows
 from lightyear_jax.kernels.ntk import Backend, kernel_of
 from lightyear_jax.models.adapter import Model, as_logits
@@ -95,7 +94,7 @@ def check_settings(steps: Sequence[int], loss: str, solver: str) -> None:
 
 def exact_tangent(network: Network, params: Tree, x: Array, backend: Backend) -> Tangent:
     def pull_back(residuals: Array) -> Tree:
-        outputs = for_cpu(lambda p: network(trees.merge(p, params), x))
+        outputs = network.fast(lambda p: network(trees.merge(p, params), x))
         _, pull = jax.vjp(outputs, trees.floats(params))
         return lax.map(lambda residual: pull(residual.T)[0], residuals)
 
@@ -120,10 +119,8 @@ def evolve_along(
     outputs, params = as_function(model, variables)
     x, real = real_rows(x, mask)
 
-    def network(params: Tree, x: Array) -> Array:
-        return as_logits(outputs(params, x))
-
-    fast = for_cpu(network)  # the tangent reads its layers from the plain one
+    network = outputs.with_fn(lambda params, x: as_logits(outputs(params, x)))
+    fast = network.fast(network)  # the tangent reads its layers from the plain one
     with jax.default_matmul_precision("highest"):
         f0 = fast(params, x).T
         if f0.ndim != 2 or jnp.shape(y) != real.shape:
@@ -136,7 +133,8 @@ def evolve_along(
         tangent = tangent_of(network, params, x)
         g = jnp.where(real[:, None] & real[None], rate * tangent.kernel, 0)
         if loss == "cross_entropy":
-            sums, evaluations = flows.cross_entropy(g, f0, targets, real, steps, tolerance)
+            solve = chebyshev.solve if network.on_cpu else chebyshev.solve_in_lockstep
+            sums, evaluations = flows.cross_entropy(g, f0, targets, real, steps, tolerance, solve)
         else:
             flow = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
             sums = flow(g, jnp.where(real[None], f0 - targets, 0), steps)

@@ -4,20 +4,26 @@ Outputs are [classes, N], the faster layout. Each flow returns Σ_{u<t} r_u for 
 as [steps, classes, N].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lightyear_jax.kernels import chebyshev
+from lightyear_jax.kernels.chebyshev import Problem
 
 _SUMMED_TERMS = 8  # the residual bends most at the start, so its first terms are added one by one
 
 
 def cross_entropy(
-    g: Array, f0: Array, targets: Array, real: Array, steps: Sequence[int], tolerance: Array | float
+    g: Array,
+    f0: Array,
+    targets: Array,
+    real: Array,
+    steps: Sequence[int],
+    tolerance: Array | float,
+    solve: Callable[[Problem], tuple[Array, Array, Array]],
 ) -> tuple[Array, Array]:
     """The sums for r = softmax f − Y, and how many products with G they took."""
 
@@ -39,8 +45,8 @@ def cross_entropy(
     summed = min(_SUMMED_TERMS, steps[0])
     times = np.union1d(np.arange(1, summed + 1), steps)
     start = jnp.zeros((2, *f0.shape), f0.dtype)
-    states, slopes, evaluations = chebyshev.solve(
-        derivative, start, jnp.asarray(times, f0.dtype), radius, norm, tolerance
+    states, slopes, evaluations = solve(
+        Problem(derivative, start, jnp.asarray(times, f0.dtype), radius, norm, tolerance)
     )
     integrals, residuals = states[:, 0], slopes[:, 0]
     first_terms = derivative(start)[0] + residuals[: summed - 1].sum(0)
@@ -62,9 +68,8 @@ def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Array:
     """The same sums, by repeated products with e^(−G)."""
     decay = jax.scipy.linalg.expm(-g, max_squarings=40)
 
-    def add_terms(carry: tuple[Array, Array], count: Array) -> tuple[tuple[Array, Array], Array]:
+    carry, sums = (residual, jnp.zeros_like(residual)), []
+    for count in np.diff(steps, prepend=0).tolist():
         carry = lax.fori_loop(0, count, lambda _, c: (c[0] @ decay, c[1] + c[0]), carry)
-        return carry, carry[1]
-
-    counts = jnp.asarray(np.diff(steps, prepend=0))
-    return lax.scan(add_terms, (residual, jnp.zeros_like(residual)), counts)[1]
+        sums.append(carry[1])
+    return jnp.stack(sums)

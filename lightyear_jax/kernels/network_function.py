@@ -1,6 +1,8 @@
 """A model as the kernels see it: a function of its parameters, in evaluation mode."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,13 +11,35 @@ from flax.core import unfreeze
 from jax import Array
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import LinenModel, Model
 
-Network = Callable[[Tree, Array], Array]
-"""(parameters, a batch) -> outputs."""
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """(parameters, a batch) -> outputs.
+
+    Attributes:
+      on_cpu: whether what is derived from it should suit a CPU, or an accelerator.
+      precision: of the products in a plain forward pass. Kernels always take the highest.
+    """
+
+    fn: Callable[[Tree, Any], Array]
+    on_cpu: bool
+    precision: str | None
+
+    def __call__(self, params: Tree, x: Any) -> Array:
+        return self.fn(params, x)
+
+    def with_fn(self, fn: Callable[[Tree, Any], Array]) -> "Network":
+        return replace(self, fn=fn)
+
+    def fast(self, fn: Callable[..., Tree]) -> Callable[..., Tree]:
+        """A function that calls this network, rewritten for its device."""
+        return for_cpu(fn, self.on_cpu)
 
 
 def as_function(model: nn.Module | Model, variables: Variables) -> tuple[Network, Tree]:
@@ -31,12 +55,14 @@ def as_function(model: nn.Module | Model, variables: Variables) -> tuple[Network
         )
 
     params = jax.tree.map(jnp.asarray, variables["params"])
-    return network, jax.tree.map(lambda a, b: a if b is None else b, params, trees.floats(params))
+    params = jax.tree.map(lambda a, b: a if b is None else b, params, trees.floats(params))
+    on_cpu = jax.default_backend() == "cpu" if adapted.on_cpu is None else adapted.on_cpu
+    return Network(network, on_cpu, adapted.precision), params
 
 
 def on_one_sample(network: Network) -> Network:
     """(parameters, one sample) -> its outputs, flat."""
-    return lambda params, sample: network(params, sample[None]).reshape(-1)
+    return network.with_fn(lambda params, sample: network(params, sample[None]).reshape(-1))
 
 
 def real_rows(x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
@@ -67,7 +66,7 @@ def kernel(
         return network(whole, x).reshape(len(x), -1)
 
     axes = {"trace_axes": (), "diagonal_axes": (-1,)} if per_class else {"trace_axes": (-1,)}
-    ntk = library().empirical_ntk_fn(for_cpu(outputs), vmap_axes=0, implementation=1, **axes)
+    ntk = library().empirical_ntk_fn(network.fast(outputs), vmap_axes=0, implementation=1, **axes)
     between = functools.partial(ntk, params={name: leaves[name] for name in names})
     matrix = blockwise(
         lambda rows: functools.partial(between, rows), x, x if x2 is None else x2, block

@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
+from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.models.anatomy import Anatomy, Linear
 
 DEFAULT_MEMORY = 2**30
@@ -41,13 +41,13 @@ class TangentKernel:
 
     def __init__(
         self,
-        fn: Callable[[Tree, Tree], Array],
+        fn: Network,
         params: Tree,
         sample: Tree,
         layers: Sequence[str] | None = None,
         structured: bool = True,
     ) -> None:
-        self.params = params
+        self.params, self._fast = params, fn.fast
         self.anatomy = Anatomy(fn, params, sample)
         self.classes: int = self.anatomy.program.result.size
         names = self.anatomy.parameters(layers)
@@ -130,7 +130,7 @@ class TangentKernel:
                 list({**leaves, **others}.values()), sample, self.layers, nudges
             )
 
-        outputs, pull, inputs = jax.vjp(for_cpu(run), nudges, others, has_aux=True)
+        outputs, pull, inputs = jax.vjp(self._fast(run), nudges, others, has_aux=True)
         cotangents = jax.nn.one_hot(classes, self.classes, dtype=outputs.dtype)
         sensitivities, jacobians = jax.vmap(pull)(cotangents)
         factors = Factors([], [], [jacobian.ravel() for jacobian in jacobians.values()])

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.federation import Samples
+from lightyear_jax.core.federation import Federation
+from lightyear_jax.core.samples import Samples, Split, map_clients
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.network.attacks import Attack
 from lightyear_jax.training.trainer import Trainer
@@ -49,16 +50,29 @@ class Client(struct.PyTreeNode):
         return self.replace(model=model, optimizer=optimizer)
 
 
-def train_and_poison(
-    train: Callable[[Client], Client], client: Client, attack: Attack, attacks: Array
-) -> tuple[Client, Variables | None]:
-    """The trained client, and under a data attack the model that it sends instead."""
-    trained = train(client)
-    if not attack.poisons_data:
-        return trained, None
-    poison = partial(attack.poison, classes=client.trainer.model.classes)
-    poisoner = client.replace(trainer=client.trainer.replace(poison=poison))
-    return trained, lax.cond(attacks, lambda: train(poisoner).model, lambda: trained.model)
+def train_clients(
+    train: Callable[..., Tree],
+    trainer: Trainer,
+    attack: Attack,
+    federation: Federation,
+    split: Split,
+    attackers: Array,
+    *stacks: Tree,
+    shared: tuple[Tree, ...] = (),
+) -> tuple[Variables, Tree]:
+    """Stacks of the models to send, and of all else that training gives.
+
+    `train(trainer, samples, *rows, *shared)` returns both for one client. Under an attack on data,
+    attackers train a second time for the model that they send.
+    """
+    each = partial(map_clients, federation.axis, shared=shared)
+    models, rest = each(partial(train, trainer), split, *stacks)
+    if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
+        return models, rest
+    poisoner = trainer.replace(poison=partial(attack.poison, classes=trainer.model.classes))
+    only = (attackers, federation.poisoners)
+    poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], split, *stacks, only=only)
+    return trees.where(attackers, poisoned, models), rest
 
 
 def proximal(anchor: Tree, strength: Array | float) -> Callable[[Tree], Array]:

@@ -6,8 +6,8 @@ from flax import struct
 from jax import Array
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.mapping import ClientAxis
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.training.trainer import Trainer
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.evolution import Tangent
@@ -51,7 +50,7 @@ class JacobianCodec:
                 whole = trees.merge(trees.rebuilt(floats, leaves), params)
                 return network(whole, sample[None])[0, label]
 
-            per_sample = jax.vmap(jax.grad(for_cpu(output)), (None, 0))
+            per_sample = jax.vmap(jax.grad(network.fast(output)), (None, 0))
             return [leaf.reshape(len(x), -1) for leaf in per_sample(leaves, x)]
 
         def codebooks(member: Array) -> list[Codebook]:

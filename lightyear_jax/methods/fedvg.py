@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.options import option
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.cohort import Cohort
 from lightyear_jax.methods.server_round import ServerRule

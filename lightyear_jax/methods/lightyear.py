@@ -98,12 +98,12 @@ class Lightyear(DampedAverage):
     def _alignment(self, peer: Peer) -> Scorer:
         segmentation = peer.validation.y.ndim > 1
         samples = peer.validation.head(-(-self.rows // (alignment.PIXELS if segmentation else 1)))
-        x = samples.standardised(samples.x)
+        x, chunk = samples.standardised(samples.x), samples.chunk if samples.lockstep else None
 
         def signature(model: Variables) -> alignment.Signature:
             score: alignment.Score = self.score  # type: ignore[assignment]
             return alignment.signature(
-                peer.trainer.model, model, x, samples.real, self.layer, score
+                peer.trainer.model, model, x, samples.real, self.layer, score, chunk
             )
 
         own, enough = signature(peer.model), samples.size >= self.least_validation(segmentation)

@@ -33,7 +33,9 @@ class LightyearGuarded(Lightyear):
         def try_prefix(length: Array, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
             total, losses = carry
             total = gathering.exchange.add(total, agreed & (ranks == length - 1))
-            loss = gathering.each(prefix_loss, total, jnp.full(len(ranks), length), agreed.sum(1))
+            loss = gathering.each_validating(
+                prefix_loss, total, jnp.full(len(ranks), length), agreed.sum(1)
+            )
             return total, losses.at[:, length].set(loss)
 
         nothing = trees.zeros_like(gathering.exchange.sent)

@@ -10,8 +10,9 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Info, State
 from lightyear_jax.core.options import option
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule, Pool
+from lightyear_jax.methods.ntk_rule import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.network.attacks import ModelAttack
 from lightyear_jax.network.exchange import Exchange
@@ -65,17 +66,8 @@ class NtkDflRound(KernelRound[NtkDfl]):
         rule, models = self.rule, state.per_client["model"]
         neighbours, mask = federation.graph.at(state.round)
         start, velocity = self._averaged(key, state, federation, neighbours, mask)
-        pool = self.pool(key, state.round, federation)
-
-        def update(
-            model: Variables, own: Array, neighbours: Array, mask: Array, pool: Pool
-        ) -> Tree:
-            members, present = jnp.append(own, neighbours), jnp.append(True, mask)
-            return self.evolve(model, members, present, jnp.arange(len(members)) > 0, pool)
-
-        averaged = trees.merge({"params": start}, models)
-        evolved, chosen = federation.axis.map(
-            update, averaged, federation.ids, neighbours, mask, shared=(pool,)
+        evolved, chosen = self._evolved(
+            key, state.round, federation, trees.merge({"params": start}, models)
         )
         if rule.momentum is not None:
             params = trees.floats(evolved["params"])
@@ -94,6 +86,29 @@ class NtkDflRound(KernelRound[NtkDfl]):
 
     def global_model(self, state: State) -> Variables:
         return self.mean_model(state.per_client["model"])
+
+    def _evolved(
+        self, key: Array, round: Array, federation: Federation, models: Variables
+    ) -> tuple[Variables, Array]:
+        assert federation.graph is not None
+        axis, train, (neighbours, mask) = (
+            federation.axis,
+            federation.train,
+            federation.graph.at(round),
+        )
+        assert isinstance(train, Samples)
+        ids = jnp.column_stack([federation.ids, neighbours])
+        present = jnp.pad(mask, [(0, 0), (1, 0)], constant_values=True)
+        foreign = trees.repeat(jnp.arange(ids.shape[1]) > 0, len(ids))
+        counts = jnp.where(present, self.samples_used(train)[ids], 0)
+        members = Members(ids, counts, foreign, federation.attackers[ids])
+        rates = jnp.full(len(ids), self.trainer.learning_rate(round))
+        return axis.map_fetching(  # type: ignore[no-any-return]
+            lambda pool, model, members, *_: self.gather(pool, members, axis.fetch),
+            self.evolve,
+            self.pool(key, round, axis, federation.ids, train),
+            *(models, members, train.replace(x=None, y=None), rates),
+        )
 
     def _averaged(
         self, key: Array, state: State, federation: Federation, neighbours: Array, mask: Array
@@ -116,6 +131,6 @@ class NtkDflRound(KernelRound[NtkDfl]):
         sizes = sizes if self.rule.weighting == "size" else jnp.ones_like(sizes)
         theirs = jnp.where(mask, sizes[neighbours], 0)
         weights = theirs / jnp.maximum(sizes + theirs.sum(1), 1)[:, None]
-        exchange = Exchange(federation.axis, (sent["params"], velocity), neighbours, mask)
+        exchange = Exchange.on(federation.axis, (sent["params"], velocity), neighbours, mask)
         start, velocity = exchange.mix((params, velocity), weights)
         return start, velocity

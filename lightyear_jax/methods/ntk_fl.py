@@ -1,16 +1,18 @@
 """NTK-FL (Yue et al., 2022)."""
 
+import operator
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Info, State
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Variables
-from lightyear_jax.methods.ntk_rule import KernelRound, NtkRule
+from lightyear_jax.methods.ntk_rule import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.methods.server_round import check_cohort, sample_cohort
 from lightyear_jax.network.attacks import ModelAttack
@@ -53,12 +55,19 @@ class NtkFlRound(KernelRound[NtkFl]):
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         ids = sample_cohort(key, state.round, self.clients, self.rule.clients_per_round or 1)
-        everyone = jnp.ones(len(ids), bool)
-        pool = self.pool(key, state.round, federation)
-        model, chosen = self.evolve(state.shared["model"], ids, everyone, everyone, pool)
+        train = trees.take(federation.train, ids)
+        counts, everyone = self.samples_used(train), jnp.ones(len(ids), bool)
+        members = Members(jnp.arange(len(ids)), counts, everyone, federation.attackers[ids])
+        pool = self.pool(key, state.round, federation.axis, ids, train)
+        model, chosen = self.evolve(
+            self.gather(pool, members, operator.call),
+            state.shared["model"],
+            members,
+            trees.take(train, 0),
+            self.trainer.learning_rate(state.round),
+        )
         weights = (len(ids), self.rule.batches * payload(self.trainer.model.shapes["params"]))
-        samples = self.samples_used(federation.train)[ids].sum()
-        traffic = Traffic.of([weights, *self.jacobian_traffic(len(ids), samples)])
+        traffic = Traffic.of([weights, *self.jacobian_traffic(len(ids), counts.sum())])
         return State(state.round + 1, {}, {"model": model}), {
             "bytes_sent": traffic,
             "best_step": chosen,

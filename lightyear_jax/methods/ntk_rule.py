@@ -1,7 +1,7 @@
 """What NTK-DFL and NTK-FL share: pooling clients' samples, and evolving a model on them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, human_bytes
-from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.mapping import ClientAxis
 from lightyear_jax.core.options import declared, option
+from lightyear_jax.core.samples import Samples, Split
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import evolution
 from lightyear_jax.kernels.network_function import Network
@@ -112,12 +113,30 @@ class NtkRule(Rule):
 
 
 class Pool(NamedTuple):
-    """Every client's samples, with the [clients, capacity] order in which this round uses them."""
+    """Clients' samples, with the [clients, capacity] order in which this round uses them."""
 
     train: Samples
     orders: Array
-    attackers: Array
-    lr: Array
+
+    def read(self, clients: Array, places: Array) -> tuple[Array, Array]:
+        """Pixels and labels."""
+        rows = self.orders[clients, jnp.minimum(places, self.train.capacity - 1)]
+        return self.train.x[clients, rows], self.train.y[clients, rows]
+
+
+class Members(NamedTuple):
+    """[members] facts about the clients whose samples enter one kernel.
+
+    Attributes:
+      ids: their rows of the pool.
+      counts: how many samples each brings to the round; none for an empty slot.
+      foreign: whether its Jacobians and labels cross the network.
+    """
+
+    ids: Array
+    counts: Array
+    foreign: Array
+    attacks: Array
 
 
 R = TypeVar("R", bound=NtkRule, covariant=True)
@@ -134,56 +153,54 @@ class KernelRound(Round[R]):
     side: int = struct.field(pytree_node=False)
     part: int = struct.field(pytree_node=False)
 
-    def pool(self, key: Array, round: Array, federation: Federation) -> Pool:
-        train = federation.train
-        seeds = keys.per_client(keys.derive(key, "samples", round), federation.ids)
+    def pool(self, key: Array, round: Array, axis: ClientAxis, ids: Array, train: Samples) -> Pool:
+        """Of the clients `ids`, whose splits are the stack `train`."""
+        seeds = keys.per_client(keys.derive(key, "samples", round), ids)
         shuffle = partial(keys.shuffled, capacity=train.capacity)
-        orders = federation.axis.map(shuffle, seeds, train.size)
-        return Pool(train, orders, federation.attackers, self.trainer.learning_rate(round))
+        return Pool(train, axis.map(shuffle, seeds, train.size))
+
+    def gather(self, pool: Pool, members: Members, fetch: Callable[..., Tree]) -> Tree:
+        """[parts, N] images and labels, and the member that each came from: -1 for padding.
+
+        `fetch(read, pool, ids, places)` applies `read` where the clients' rows lie.
+        """
+
+        def rows_of(part: Array) -> tuple[Array, Array, Array]:
+            places = part + self.rule.batches * jnp.arange(self.part)
+            used = (places[None] < members.counts[:, None]).ravel()
+            first = jnp.argsort(~used)[: self.side]
+            return first // self.part, places[first % self.part], used[first]
+
+        senders, places, used = jax.vmap(rows_of)(jnp.arange(self.rule.batches))
+        pixels, y = fetch(Pool.read, pool, members.ids[senders], places)
+        return pixels, y.astype(jnp.int32), jnp.where(used, senders, -1)
 
     def evolve(
-        self, model: Variables, members: Array, present: Array, foreign: Array, pool: Pool
+        self, gathered: Tree, model: Variables, members: Members, like: Samples, lr: Array
     ) -> tuple[Variables, Array]:
-        """The evolved model, and the t chosen for each part.
-
-        `members` are the ids of the clients whose samples are used, `present` marks the real ones,
-        and `foreign` those whose Jacobians and labels cross the network.
-        """
+        """The evolved model, and the t chosen for each part. `like` standardises the pixels."""
         rule = self.rule
 
-        def on_part(model: Variables, part: Array) -> tuple[Variables, Array]:
-            x, y, sender = self._samples(part, members, present, foreign, pool)
+        def on_part(model: Variables, part: Tree) -> tuple[Variables, Array]:
+            pixels, y, sender = part
+            x = like.standardised(pixels)
+            poisoned = self.attack.poison(x, y, self.trainer.model.classes)
+            x, y = trees.where((members.foreign & members.attacks)[sender], poisoned, (x, y))
 
             def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:
                 if rule.codec is None:
                     return evolution.exact_tangent(network, params, x, rule.backend)
-                return rule.codec.tangent(network, params, x, sender, foreign, self.part)
+                return rule.codec.tangent(network, params, x, sender, members.foreign, self.part)
 
-            settings = (pool.lr, rule.steps, rule.loss, rule.solver, rule.tolerance)
+            settings = (lr, rule.steps, rule.loss, rule.solver, rule.tolerance)
             model, info = evolution.evolve_along(
                 tangent, self.trainer.model, model, x, y, sender >= 0, *settings
             )
             return model, info["best_step"]
 
-        return lax.scan(on_part, model, jnp.arange(rule.batches))
+        return lax.scan(on_part, model, gathered)
 
-    def _samples(
-        self, part: Array, members: Array, present: Array, foreign: Array, pool: Pool
-    ) -> tuple[Array, Array, Array]:
-        """One part's images and labels, and the member that each came from: -1 for padding."""
-        train, places = pool.train, part + self.rule.batches * jnp.arange(self.part)
-        used = present[:, None] & (places[None] < self.samples_used(train)[members, None])
-        first = jnp.argsort(~used.ravel())[: self.side]
-        sender, place = first // self.part, places[first % self.part]
-        client = members[sender]
-        row = pool.orders[client, jnp.minimum(place, train.capacity - 1)]
-        x = trees.take(train, 0).standardised(train.x[client, row])
-        y = train.y[client, row].astype(jnp.int32)
-        poisoned = self.attack.poison(x, y, self.trainer.model.classes)
-        x, y = trees.where(foreign[sender] & pool.attackers[client], poisoned, (x, y))
-        return x, y, jnp.where(used.ravel()[first], sender, -1)
-
-    def samples_used(self, train: Samples) -> Array:
+    def samples_used(self, train: Split) -> Array:
         """[clients]: how many samples each brings to a round."""
         return -(-train.size // self.rule.subsample)
 

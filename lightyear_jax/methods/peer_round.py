@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.mapping import ClientAxis
 from lightyear_jax.core.method import Info, State
 from lightyear_jax.core.options import option
+from lightyear_jax.core.samples import Samples, map_clients
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.client import Client, train_and_poison
+from lightyear_jax.methods.client import Client, train_clients
 from lightyear_jax.methods.rule import Round, Rule, Setting, SharingRule
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
@@ -67,14 +68,27 @@ class Gathering:
         """`fn(peer, ...)` for each peer and its rows of `stacks`."""
         return self.exchange.axis.map(fn, self.peers, *stacks)
 
+    def each_validating(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
+        """The same, for work that follows the size of a peer's validation split."""
+
+        def of_peer(validation: Samples, peer: Peer, *rows: Tree) -> Tree:
+            return fn(peer.replace(validation=validation), *rows)
+
+        others = self.peers.replace(validation=None)
+        return map_clients(self.exchange.axis, of_peer, self.peers.validation, others, *stacks)
+
     def scores(self, scorer: Callable[[Peer], Scorer], among: Array | None = None) -> Array:
         """[clients, degree]. Collections that were not sent are the scoring peer's own."""
+        among = self.exchange.mask if among is None else self.exchange.mask & among
+        if getattr(scorer, "__func__", None) is PeerRule.scorer:
+            return jnp.where(among, 0, jnp.nan).astype(jnp.float32)
 
-        def on_full_models(peer: Peer) -> Scorer:
-            score = scorer(peer)
+        def on_full_models(validation: Samples, peer: Peer) -> Scorer:
+            score = scorer(peer.replace(validation=validation))
             return lambda sent: score(trees.merge(sent, peer.model))
 
-        return self.exchange.scores(on_full_models, self.peers, among)
+        others = self.peers.replace(validation=None)
+        return self.exchange.scores(on_full_models, self.peers.validation, others, among)
 
 
 class PeerRule(SharingRule):
@@ -148,21 +162,25 @@ class PeerRound(Round[PeerRule]):
         rule, axis = self.rule, federation.axis
         start = state.per_client["model"]
 
-        def train(key: Array, own: dict[str, Tree], samples: Samples, attacks: Array) -> Tree:
-            client = Client(key, state.round, federation.rounds, self.trainer, samples, **own)
-            client, poisoned = train_and_poison(rule.train, client, self.attack, attacks)
-            return {name: getattr(client, name) for name in own}, poisoned
+        def train(trainer: Trainer, samples: Samples, key: Array, own: dict[str, Tree]) -> Tree:
+            client = rule.train(
+                Client(key, state.round, federation.rounds, trainer, samples, **own)
+            )
+            return client.model, {name: getattr(client, name) for name in own}
 
         def seeds(purpose: str) -> Array:
             return keys.per_client(keys.derive(key, purpose, state.round), federation.ids)
 
-        trained, poisoned = axis.map(
-            train, seeds("train"), state.per_client, federation.train, federation.attackers
+        outgoing, trained = train_clients(
+            *(train, self.trainer, self.attack, federation, federation.train, federation.attackers),
+            seeds("train"),
+            state.per_client,
         )
         if federation.graph is None:
             return State(state.round + 1, trained, {}), {"bytes_sent": Traffic.of([(0, 0)])}
 
-        before, after = (rule.shared_floats(m) for m in (start, poisoned or trained["model"]))
+        outgoing = outgoing if self.attack.poisons_data else trained["model"]  # one stack less
+        before, after = rule.shared_floats(start), rule.shared_floats(outgoing)
         sent = self.attack.corrupt(
             self.trainer.model,
             axis,
@@ -173,14 +191,14 @@ class PeerRound(Round[PeerRule]):
             federation.honest,
         )
         neighbours, mask = federation.graph.at(state.round)
-        exchange = Exchange(axis, rule.encode(sent, axis), neighbours, mask)
+        exchange = Exchange.on(axis, rule.encode(sent, axis), neighbours, mask)
         common = {"round": state.round, "rounds": federation.rounds, "trainer": self.trainer}
         peers = Peer(
             **trees.repeat(common, len(federation.ids)),
             model=trained["model"],
             start=start,
             memory=trained["memory"],
-            validation=federation.validation,
+            validation=cast(Samples, federation.validation),
             size=federation.train.size,
             present=mask,
             sizes=federation.train.size[neighbours],

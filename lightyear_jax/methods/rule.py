@@ -1,6 +1,6 @@
 """A rule is a method's `[method]` table: its options, and what it needs of the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -27,6 +27,8 @@ class Setting:
       degree: the most neighbours that any client has; for a server, `topology.degree`.
       attackers: how many clients attack.
       memory: the bytes that a device may use.
+      capacities: the padded length of each split.
+      shared_validation: the size of the server's validation set, once it is chosen.
     """
 
     trainer: Trainer
@@ -37,6 +39,8 @@ class Setting:
     attackers: int
     segmentation: bool
     memory: int
+    capacities: Sequence[int]
+    shared_validation: int = 0
 
     @property
     def clients(self) -> int:
@@ -81,6 +85,10 @@ class Rule(Options):
         trainer = setting.trainer
         activations = trainer.model.activation_bytes * max(32, trainer.options.batch_size)
         return 6 * trees.nbytes(trainer.model.shapes) + activations
+
+    def judging_memory(self, setting: Setting, images: int) -> int:
+        """The same for judging one model on validation data, of which it takes `images` at once."""
+        return 0
 
     def working_copies(self, setting: Setting) -> int:
         """About how many models a round holds, beside its state."""

@@ -8,14 +8,18 @@ from jax import Array
 
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Info, State
 from lightyear_jax.core.options import option
+from lightyear_jax.core.samples import Samples, of_clients
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.client import Client, train_and_poison
+from lightyear_jax.methods.client import Client, train_clients
 from lightyear_jax.methods.cohort import Cohort
 from lightyear_jax.methods.rule import Round, Rule, Setting, SharingRule
 from lightyear_jax.network.traffic import Traffic, payload
+from lightyear_jax.training.trainer import Trainer
+
+_MOST_SHUFFLED = 100_000  # changing it would change the cohorts of stored runs
 
 
 class ServerRule(SharingRule):
@@ -88,30 +92,32 @@ class ServerRound(Round[ServerRule]):
         rule, axis, server = self.rule, federation.axis, state.shared["model"]
         ids = sample_cohort(key, state.round, self.clients, rule.cohort_size(self.clients))
 
-        def train(key: Array, own: Tree, samples: Samples, attacks: Array, shared: Tree) -> Tree:
+        def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
             model = {**shared["model"], **own["model"]}
             client = Client(
-                *(key, state.round, federation.rounds, self.trainer, samples, model),
-                optimizer=self.trainer.new_optimizer(model),
+                *(key, state.round, federation.rounds, trainer, samples, model),
+                optimizer=trainer.new_optimizer(model),
                 memory=own["memory"],
                 broadcast=shared["memory"],
             )
-            client, poisoned = train_and_poison(rule.train, client, self.attack, attacks)
+            client = rule.train(client)
             kept = {
                 "model": {name: client.model[name] for name in own["model"]},
                 "memory": client.memory,
             }
-            return poisoned or client.model, kept, client.report
+            return client.model, (kept, client.report)
 
         def seeds(purpose: str) -> Array:
             return keys.per_client(keys.derive(key, purpose, state.round), ids)
 
         rows = slice(self.clients) if len(ids) == self.clients else ids
-        own, samples, attackers = trees.take(
-            (state.per_client, federation.train, federation.attackers), rows
-        )
-        trained, kept, reports = axis.map(
-            train, seeds("train"), own, samples, attackers, shared=(state.shared,)
+        own, attackers = trees.take((state.per_client, federation.attackers), rows)
+        samples = of_clients(federation.train, rows)
+        trained, (kept, reports) = train_clients(
+            *(train, self.trainer, self.attack, federation, samples, attackers),
+            seeds("train"),
+            own,
+            shared=(state.shared,),
         )
         start = trees.floats(server)
         starts = trees.repeat(start, len(ids))
@@ -168,7 +174,14 @@ def sample_cohort(key: Array, round: Array, clients: int, size: int) -> Array:
     """[size] distinct client ids, in order."""
     if size == clients:
         return jnp.arange(clients)
-    return jnp.sort(keys.shuffled(keys.derive(key, "cohort", round), clients, clients)[:size])
+    key = keys.derive(key, "cohort", round)
+    if clients <= _MOST_SHUFFLED or 8 * size > clients:
+        return jnp.sort(keys.shuffled(key, clients, clients)[:size])
+    # The first distinct draws, at a cost that follows the cohort. Too few has odds under 1e-50.
+    draws = jax.random.randint(key, (2 * size + 64,), 0, clients)
+    order = jnp.argsort(draws)
+    repeats = jnp.diff(draws[order], prepend=-1) == 0
+    return jnp.sort(draws[order][jnp.lexsort((order, repeats))[:size]])
 
 
 def check_cohort(size: int, clients: int) -> None:

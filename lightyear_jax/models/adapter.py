@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -24,15 +25,22 @@ def mode_arguments(call: Callable[..., Any], train: bool) -> dict[str, bool]:
     return {name: value for name, value in flags.items() if name in accepted}
 
 
+def products_in(precision: str | None) -> AbstractContextManager[Any]:
+    """Trace products in one of JAX's precisions. None leaves the caller's choice."""
+    return jax.default_matmul_precision(precision) if precision else nullcontext()
+
+
 class Model:
     """A network that maps float NHWC batches to logits, with its variables kept outside it.
 
     Attributes:
       on_cpu: whether `train` and `logits` are rewritten for a CPU; None asks the default backend.
         `forward` is always the model as its author wrote it.
+      precision: of the products in `train` and `logits`, by JAX's name; None is its default.
     """
 
     on_cpu: bool | None = None
+    precision: str | None = None
 
     def __init__(self, input_shape: tuple[int, ...]) -> None:
         self.input_shape = input_shape
@@ -53,8 +61,12 @@ class Model:
 
     @cached_property
     def _fast_forward(self) -> Callable[..., tuple[Array, Variables]]:
+        def forward(variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
+            with products_in(self.precision):
+                return self.forward(variables, x, key)
+
         # A round calls the model in several places, and `jit` traces it once for each shape.
-        return jax.jit(for_cpu(self.forward, self.on_cpu))
+        return jax.jit(for_cpu(forward, self.on_cpu))
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:

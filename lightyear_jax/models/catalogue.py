@@ -45,6 +45,7 @@ def create(
     image: tuple[int, ...],
     projection: int | None = None,
     on_cpu: bool | None = None,
+    precision: str | None = None,
 ) -> Model:
     """The model of a linen or NNX module, or of a factory of one, for images of shape `image`."""
 
@@ -53,12 +54,12 @@ def create(
             model = _adapt(source, {"num_classes": classes, **options}, image)
         else:
             model = ProjectedModel(create(source, options, classes, (1, 1, projection)), image)
-        model.on_cpu = on_cpu
+        model.on_cpu, model.precision = on_cpu, precision
         return model
 
     if not inspect.isfunction(source) and not inspect.isclass(source):
         return build()  # an object can change under us
-    request = (source, repr(options), classes, image, projection, on_cpu)
+    request = (source, repr(options), classes, image, projection, on_cpu, precision)
     if request not in _built:
         _built[request] = build()
     return _built[request]
@@ -98,7 +99,7 @@ def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Mo
             "Pass one, or return one from the factory."
         )
     factory: Callable[..., Any] = partial(plugins.call, source, section="model")
-    if "rngs" in inspect.signature(source).parameters:
+    if "rngs" in plugins.signature_of(source).parameters:
         from lightyear_jax.models.nnx_adapter import NnxModel
 
         return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)

@@ -23,7 +23,7 @@ class AfterFirstLayer(Model):
     def __init__(self, whole: Model, weight: str) -> None:
         super().__init__(trees.named_leaves(whole.shapes["params"])[weight].shape[1:])
         self.whole, self.weight = whole, weight
-        self.on_cpu = whole.on_cpu
+        self.on_cpu, self.precision = whole.on_cpu, whole.precision
 
     @classmethod
     def of(cls, model: Model, batch: int) -> "AfterFirstLayer | None":

@@ -1,4 +1,4 @@
-"""What neighbours sent, read one model at a time."""
+"""What neighbours sent: read one model at a time on a CPU, and all at once in lockstep."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,18 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.hoisting import Hoisted
 from lightyear_jax.core.mapping import ClientAxis, Visit
+from lightyear_jax.core.samples import Samples, map_clients
 from lightyear_jax.core.trees import Tree
+
+Scorers = Callable[[Samples, Tree], Callable[[Tree], Array]]
+"""(a client's samples, its row of a stack) -> its function of what one neighbour sent."""
+
+_GATHER_OVER_PRODUCT = 32  # gathering one model costs about as much as this many rows of a product
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,17 @@ class Exchange:
     neighbours: Array
     mask: Array
 
-    def scores(
-        self,
-        scorer: Callable[[Tree], Callable[[Tree], Array]],
-        own: Tree,
-        among: Array | None = None,
-    ) -> Array:
-        """[clients, degree]: `scorer(own[i])(sent[j])` in the slots `among`, and NaN elsewhere."""
+    @staticmethod
+    def on(axis: ClientAxis, sent: Tree, neighbours: Array, mask: Array) -> "Exchange":
+        return (_BatchedExchange if axis.lockstep else Exchange)(axis, sent, neighbours, mask)
+
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
+        """[clients, degree]: each client's score of sent[j] in the slots `among`, else NaN."""
 
         def score(own: Tree, theirs: Tree) -> Array:
-            return jnp.asarray(scorer(own)(theirs), jnp.float32)
+            return jnp.asarray(scorer(*own)(theirs), jnp.float32)
 
+        own = (samples, own)
         # Every device's block is visited apart, and would repeat what a scorer does beforehand.
         rows = jax.eval_shape(partial(trees.take, index=0), (own, self.sent))
         room = trees.nbytes(rows[1]) if self.axis.mesh.size > 1 else 0
@@ -49,14 +55,13 @@ class Exchange:
             return lambda row, slot, theirs: row.at[slot].set(hoisted.finish(*own, theirs))
 
         blank = jnp.full(self.mask.shape[1], jnp.nan, jnp.float32)
-        active = self.mask if among is None else self.mask & among
         scores = self.axis.fold_neighbours(
             lambda _: blank,
             visitor,
             (prepared, own),
             self.sent,
             self.neighbours,
-            active,
+            among,
             costly=True,
         )
         return jnp.asarray(scores)
@@ -76,3 +81,63 @@ class Exchange:
     def mix(self, base: Tree, weights: Array) -> Tree:
         """base_i + Σ_j w_ij (sent_j − base_i)."""
         return self.add(base, weights, 1 - jnp.where(self.mask, weights, 0).sum(1))
+
+
+class _BatchedExchange(Exchange):
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
+        """On a dense graph all clients score one sender at a time, which is one large batch."""
+        axis, (clients, degree) = self.axis, self.mask.shape
+
+        def of_client(samples: Samples, own: Tree, ids: Array, block: Tree) -> Array:
+            score = scorer(samples, own)
+            if 2 * degree >= clients:
+                scores = lax.map(lambda j: score(axis.broadcast(block, j)), jnp.arange(clients))[
+                    ids
+                ]
+            else:
+                scores = lax.map(lambda j: score(axis.fetch(trees.take, block, j)), ids)
+            return jnp.asarray(scores, jnp.float32)
+
+        scores = map_clients(axis, of_client, samples, own, self.neighbours, blocks=(self.sent,))
+        return jnp.where(among, scores, jnp.nan)
+
+    def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
+        clients, degree = self.mask.shape
+        added = _by_product if clients <= _GATHER_OVER_PRODUCT * degree else _by_gathers
+
+        def take_in(total: Tree, block: Tree, first: Array, ids: Array, weights: Array) -> Tree:
+            rows = (ids - first).clip(0, len(ids) - 1)
+            return added(total, block, rows, jnp.where(rows == ids - first, weights, 0))
+
+        if base_weight is not None:
+            base = jax.tree.map(lambda leaf: trees.along_rows(base_weight, leaf) * leaf, base)
+        weights = jnp.where(self.mask, weights, 0).astype(jnp.float32)
+        return self.axis.fold_blocks(take_in, base, self.sent, self.neighbours, weights)
+
+
+def _by_product(total: Tree, block: Tree, rows: Array, weights: Array) -> Tree:
+    """total_i + Σ_k weights[i, k] · block[rows[i, k]], where 0 · NaN is 0."""
+    size = len(rows)
+    matrix = jnp.zeros((size, size), weights.dtype).at[jnp.arange(size)[:, None], rows].add(weights)
+
+    def added(total: Array, sent: Array) -> Array:
+        is_broken = ~jnp.isfinite(sent).reshape(size, -1).all(1)
+        hears_broken = ((matrix != 0) & is_broken[None]).any(1)
+        sound = jnp.where(jnp.isfinite(sent), sent, 0)
+        total += jnp.tensordot(matrix, sound, 1, precision="highest")
+        return jnp.where(trees.along_rows(hears_broken, total), jnp.nan, total)
+
+    return jax.tree.map(added, total, block)
+
+
+def _by_gathers(total: Tree, block: Tree, rows: Array, weights: Array) -> Tree:
+    """The same sum, a slot at a time."""
+
+    def with_slot(slot: Array, total: Tree) -> Tree:
+        def added(total: Array, sent: Array) -> Array:
+            weight = trees.along_rows(weights[:, slot], total)
+            return total + jnp.where(weight != 0, weight * sent[rows[:, slot]], 0)
+
+        return jax.tree.map(added, total, block)
+
+    return lax.fori_loop(0, rows.shape[1], with_slot, total, unroll=8)

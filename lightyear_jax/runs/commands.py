@@ -58,10 +58,10 @@ def sweep(file: str, overrides: list[str], out: Path, shard: tuple[int, int]) ->
 def check(file: str | None, overrides: list[str]) -> int:
     if file is None or not grid.is_sweep(file):
         experiment = _prepare(file, overrides)
-        config, sizes = experiment.config, list(map(len, experiment.arrays.assignment.clients))
+        config, sizes = experiment.config, experiment.arrays.assignment.sizes.sum(0)
         print(
             f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
-            f"with {min(sizes):,} to {max(sizes):,} samples, "
+            f"with {sizes.min():,} to {sizes.max():,} samples, "
             f"of whom {len(experiment.attackers)} attack."
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])

@@ -18,24 +18,28 @@ from lightyear_jax.data.client_arrays import place
 class Programs:
     """A method bound to its federation and seed, compiled ahead of use so that timings are pure."""
 
-    def __init__(self, method: Method, federation: Federation, seed: int) -> None:
+    def __init__(
+        self, method: Method, federation: Federation, seed: int, deterministic: bool = False
+    ) -> None:
         def on_devices(value: Any) -> Array:
             array = np.asarray(value)
             return place(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)), axis.replicated)
 
         axis = federation.axis
-        self.federation = federation
+        self.federation, self._deterministic = federation, deterministic
         self.method = jax.tree.map(on_devices, method)
         self._seed = on_devices(np.uint32(seed))
         self._layout = State(axis.replicated, axis.sharded, axis.replicated)  # type: ignore[arg-type]
 
     def init(self) -> State:
         arguments = (self.method, self._seed, self.federation)
-        return compile_for(_init, arguments, self._layout)(*arguments)  # type: ignore[no-any-return]
+        return self._compiled(_init, arguments, self._layout)(*arguments)  # type: ignore[no-any-return]
 
     def compiled_step(self, state: State) -> Any:
         arguments = (self.method, self._seed, state, self.federation)
-        return compile_for(_step, arguments, (self._layout, self.federation.axis.replicated), (2,))
+        return self._compiled(
+            _step, arguments, (self._layout, self.federation.axis.replicated), (2,)
+        )
 
     def stepper(self, state: State) -> Callable[[State], tuple[State, Info]]:
         """The round. It consumes the state that it is given."""
@@ -45,35 +49,41 @@ class Programs:
     def read(self, fn: Callable[..., Tree], state: State, *static: Any) -> Tree:
         """`fn(*static, method, state, federation)`, compiled, with its result on every device."""
         arguments = (self.method, state, self.federation)
-        return compile_for(fn, arguments, self.federation.axis.replicated, static=static)(
-            *arguments
-        )
+        compiled = self._compiled(fn, arguments, self.federation.axis.replicated, static=static)
+        return compiled(*arguments)
 
     def global_model(self, state: State) -> Variables:
         return dict(self.read(_global_model, state))
 
-
-def compile_for(
-    fn: Callable[..., Tree],
-    arguments: tuple[Tree, ...],
-    shardings: Tree,
-    donated: tuple[int, ...] = (),
-    static: tuple[Any, ...] = (),
-) -> Any:
-    leaves, structure = jax.tree.flatten(arguments)
-    shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves)
-    return _compile(fn, structure, shapes, shardings, donated, static)
+    def _compiled(
+        self,
+        fn: Callable[..., Tree],
+        arguments: tuple[Tree, ...],
+        shardings: Tree,
+        donated: tuple[int, ...] = (),
+        static: tuple[Any, ...] = (),
+    ) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves)
+        return _compile(fn, structure, shapes, shardings, donated, static, self._deterministic)
 
 
 @functools.lru_cache(maxsize=96)
 def _compile(
-    fn: Callable[..., Tree], structure: Any, shapes: Any, shardings: Tree, donated: Any, static: Any
+    fn: Callable[..., Tree],
+    structure: Any,
+    shapes: Any,
+    shardings: Tree,
+    donated: Any,
+    static: Any,
+    deterministic: bool,
 ) -> Any:
     jitted = jax.jit(
         functools.partial(fn, *static), out_shardings=shardings, donate_argnums=donated
     )
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
     with plugins.blame_user_code():
-        return jitted.lower(*structure.unflatten(shapes)).compile()
+        return jitted.lower(*structure.unflatten(shapes)).compile(options or None)
 
 
 def _init(method: Method, seed: Array, federation: Federation) -> State:

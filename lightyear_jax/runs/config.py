@@ -42,7 +42,9 @@ SECTIONS: dict[str, type[Options]] = {
     "eval": EvalOptions,
     "checkpoint": CheckpointOptions,
 }
-_PLACE_IN_CLUSTER = {"compute.coordinator", "compute.processes", "compute.process"}
+_PLACE_IN_CLUSTER = {
+    f"compute.{key}" for key in ("coordinator", "processes", "process", "local_devices")
+}
 
 
 @dataclass(frozen=True)

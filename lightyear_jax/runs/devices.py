@@ -79,6 +79,11 @@ def memory_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
     return min(int(compute.memory * 1e9), share) if is_our_split else int(compute.memory * 1e9)
 
 
+def share_gpus() -> None:
+    """Take a GPU's memory as it is needed. JAX would claim most of it at the start."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compile cache, unless the user has placed it already."""
     if not getattr(jax.config, "jax_compilation_cache_dir", None):
@@ -103,25 +108,28 @@ def _is_one_cpu() -> bool:
 
 
 def _join_cluster(compute: ComputeOptions) -> None:
-    place = (compute.processes, compute.process)
-    if compute.coordinator is None and place == (None, None):
+    place = (compute.coordinator, compute.processes, compute.process, compute.local_devices)
+    if set(place) == {None} or jax.distributed.is_initialized():
         return
-    if jax.distributed.is_initialized():
-        return
+    # That service takes SIGTERM for itself, and the run would go on until it is killed.
+    jax.config.update("jax_enable_preemption_service", False)
+    own = None if compute.local_devices is None else np.ravel(compute.local_devices).tolist()
     if compute.coordinator == "auto":
-        jax.distributed.initialize(num_processes=compute.processes, process_id=compute.process)
+        jax.distributed.initialize(None, compute.processes, compute.process, own)
         return
     address, _, port = (compute.coordinator or "").rpartition(":")
     if not (address and port.isdecimal()) or compute.process not in range(compute.processes or 0):
         raise InputError(
             "To join a cluster, set compute.coordinator = host:port, compute.processes, and "
-            "compute.process from 0 to one less; or set compute.coordinator = auto alone."
+            "compute.process from 0 to one less; or set compute.coordinator = auto alone. "
+            "Outside a cluster, unset them and compute.local_devices."
         )
     local = address in ("localhost", "[::1]") or address.startswith("127.")
     jax.distributed.initialize(
         compute.coordinator,
         compute.processes,
         compute.process,
+        own,
         cluster_detection_method="deactivate",
         coordinator_bind_address=compute.coordinator if local else None,
     )

@@ -1,5 +1,6 @@
 """Scoring a state. A score that does not exist is None, with a reason."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.federation import Federation, Samples
+from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import State
+from lightyear_jax.core.samples import Samples, map_clients
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.methods.rule import Round, Rule
@@ -35,7 +37,7 @@ def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[s
     for index, name in enumerate(names):
         test, validation = own["test"][index], own["validation"][index]
         scores = {
-            "per_client": [_number(score) for score in test],
+            "per_client": list(map(_number, test.tolist())),
             "honest_mean": over(honest, test),
             "honest_worst": over(honest, test, np.min),
             "all_mean": over(np.ones(clients, bool), test),
@@ -55,8 +57,8 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
     for key, value in scores.items():
         if value is not None and not (isinstance(value, list) and None in value):
             continue
-        name = "validation" if key.endswith("validation_mean") else "test"
-        sizes = [len(rows) for rows in getattr(assignment, name)]
+        role = Role.VALIDATION if key.endswith("validation_mean") else Role.TEST
+        name, sizes = role.name.lower(), assignment.sizes[role]
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.inputs.dataset.role,
@@ -82,7 +84,7 @@ def ranked_average(experiment: Experiment, programs: Programs, state: State) -> 
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if np.isfinite(value) else None
+    return float(value) if math.isfinite(value) else None
 
 
 def _scores(
@@ -91,35 +93,30 @@ def _scores(
     logits = method.trainer.model.logits
     common, own = method.model_parts(state)
 
-    def of_client(
-        own: Variables,
-        test: Samples,
-        validation: Samples,
-        common: Variables,
-        global_test: Samples | None,
-    ) -> dict[str, Any]:
+    def of_client(samples: Samples, own: Variables, common: Variables) -> Tree:
         predict = partial(logits, {**common, **own})
-        (tested, tests_finite), (validated, validates_finite) = (
-            metrics.combine(names, metrics.tally(names, predict, split), split)
-            for split in (test, validation)
-        )
-        finite = common_is_finite & trees.is_finite(own) & tests_finite & validates_finite
-        scores: dict[str, Any] = {
-            split: [jnp.where(finite, score, jnp.nan) for score in results]
-            for split, results in {"test": tested, "validation": validated}.items()
-        }
-        if method.attack.measure_name:
-            scores["attack"] = method.attack.measure(predict, global_test or test)
-        return {**scores, "finite": finite}
+        return metrics.combine(names, metrics.tally(names, predict, samples), samples)
 
-    common_is_finite = trees.is_finite(common)
-    per_client = federation.axis.map(
-        of_client,
-        own,
-        federation.test,
-        federation.validation,
-        shared=(common, federation.global_test),
-    )
+    def effect(samples: Samples, own: Variables, common: Variables) -> Array:
+        return method.attack.measure(partial(logits, {**common, **own}), samples)
+
+    axis, each = federation.axis, partial(map_clients, federation.axis, shared=(common,))
+    tested, tests_finite = each(of_client, federation.test, own)
+    validated, validates_finite = each(of_client, federation.validation, own)
+    finite = trees.is_finite(common) & tests_finite & validates_finite
+    finite &= axis.map(trees.is_finite, own) if jax.tree.leaves(own) else True
+    per_client: dict[str, Any] = {"finite": finite}
+    for split, results in {"test": tested, "validation": validated}.items():
+        per_client[split] = [jnp.where(finite, score, jnp.nan) for score in results]
+    if method.attack.measure_name and federation.global_test:
+        per_client["attack"] = axis.map(
+            lambda _, own, common, test: effect(test, own, common),
+            federation.ids,
+            own,
+            shared=(common, federation.global_test),
+        )
+    elif method.attack.measure_name:
+        per_client["attack"] = each(effect, federation.test, own)
     if (test := federation.global_test) is None:
         return per_client, None
     model = method.global_model(state)
@@ -129,10 +126,11 @@ def _scores(
         """Every device holds the whole set, and scores its own part of it."""
         rows = jnp.minimum(start + jnp.arange(part), test.capacity - 1)
         own = test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(part))
+        own = own.replace(chunk=test.chunk and test.chunk * axis.chunk)  # one model has the room
         return metrics.tally(names, partial(logits, model), own)
 
     starts = part * jnp.arange(federation.axis.mesh.size)
-    parts = federation.axis.map(of_part, starts, shared=(model, test))
+    parts = axis.map(of_part, starts, shared=(model, test))
     rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: test.capacity], parts)
     overall, _ = metrics.combine(names, rows, test)
     return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]

@@ -1,6 +1,6 @@
 """Everything that a run needs, checked on the host before anything compiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ class Experiment:
     arrays: ClientArrays
     attackers: Rows
     graph: tuple[Rows, Rows] | None
-    shared_validation: tuple[Rows, Rows] | None
+    shared_validation: tuple[Rows, Rows, int] | None
     pretrained: Tree
     footprint: Footprint
 
@@ -53,23 +53,27 @@ class Experiment:
         arrays, dataset = self.arrays, self.inputs.dataset
         axis, clients = arrays.axis, self.method.clients
         test = dataset.rows(Role.TEST)
-        graph = None
+        attacks, graph = np.isin(np.arange(clients), self.attackers), None
         if self.graph is not None:
             ghosts = [(0, 0), (0, axis.padded(clients) - clients), (0, 0)]
             by_client = NamedSharding(axis.mesh, PartitionSpec(None, AXIS))
             graph = Graph(*(place(np.pad(table, ghosts), by_client) for table in self.graph))
+        global_test = None
+        if len(test):
+            global_test = arrays.shared(dataset.x[test], dataset.y[test], axis.chunk)
         return Federation(
             train=arrays.split(Role.TRAIN),
             validation=arrays.split(Role.VALIDATION),
             test=arrays.split(Role.TEST),
             shared_validation=self.shared_validation and arrays.shared(*self.shared_validation),
-            global_test=arrays.shared(dataset.x[test], dataset.y[test]) if len(test) else None,
+            global_test=global_test,
             graph=graph,
-            attackers=arrays.per_client(np.isin(np.arange(clients), self.attackers)),
+            attackers=arrays.per_client(attacks),
             rounds=place(np.asarray(self.config.run.rounds, np.int32), axis.replicated),
             pretrained=jax.tree.map(lambda array: place(array, axis.replicated), self.pretrained),
             clients=clients,
             axis=axis,
+            poisoners=arrays.profile(Role.TRAIN, attacks & self.config.attack.poisons_data),
         )
 
 
@@ -103,14 +107,15 @@ def prepare(loaded: Inputs) -> Experiment:
     momentum = None if "momentum" in train.unused else train.momentum or None
     train = train.replace(momentum=momentum, weight_decay=train.weight_decay or None)
     capacities = capacity.capacities(dataset, assignment, config.data)
-    sizes = np.array([len(rows) for rows in assignment.train])
+    sizes = assignment.sizes[Role.TRAIN].astype(int)
     with plugins.blame_user_code():
         rest = sample_space.rest_of(model, train, sizes.mean(), capacities[Role.TRAIN])
     setting = Setting(
         trainer=Trainer(train, model, after_first_layer=rest),
         attack=config.attack,
         train_sizes=sizes,
-        validation_sizes=np.array([len(rows) for rows in assignment.validation]),
+        validation_sizes=assignment.sizes[Role.VALIDATION].astype(int),
+        capacities=capacities,
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
         segmentation=dataset.segmentation,
@@ -122,6 +127,7 @@ def prepare(loaded: Inputs) -> Experiment:
     shared = None
     if rule.needs_shared_validation:
         shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
+        setting = replace(setting, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
         raise InputError(
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
@@ -131,12 +137,18 @@ def prepare(loaded: Inputs) -> Experiment:
         file = pretrained.locate(config.model.pretrained)
         weights = pretrained.read(file, config.model.name, model.shapes)
     arrays_on = partial(
-        ClientArrays, dataset, assignment, config.data, capacities, train.class_weights, model.chunk
+        ClientArrays,
+        dataset,
+        assignment,
+        config.data,
+        capacities,
+        train.class_weights,
+        train.batch_size,
     )
-    axis, footprint = placement.plan(config.compute, offered, method, setting, arrays_on)
-    arrays = arrays_on(axis)
+    arrays, footprint = placement.plan(config.compute, offered, method, setting, arrays_on)
+    read = shared and (*shared, placement.side_by_side(rule, setting, arrays.axis))
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
-    return Experiment(loaded, method, arrays, attackers, graph, shared, weights, footprint)
+    return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)
 
 
 def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
@@ -146,8 +158,9 @@ def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
             f"method.projection turns images into vectors, which {config.model.name} cannot read. "
             "Use the mlp, or unset it."
         )
-    source, on_cpu = config.model_source, devices.on_cpu(config.compute)
-    return catalogue.create(source, config.model_options, classes, image, projection, on_cpu)
+    device = (devices.on_cpu(config.compute), config.compute.precision)
+    source, options = config.model_source, config.model_options
+    return catalogue.create(source, options, classes, image, projection, *device)
 
 
 def _attackers(config: Config) -> Rows:

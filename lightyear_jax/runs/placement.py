@@ -17,11 +17,15 @@ from lightyear_jax.core.method import Method, State
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.methods.server_round import ServerRound
 from lightyear_jax.network.attacks import Attack
 from lightyear_jax.runs import devices
 from lightyear_jax.runs.sections import ComputeOptions
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
+_HOST_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
+_MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
+_MOST_COPIED_CLIENTS = 100_000
 
 
 class Footprint(NamedTuple):
@@ -44,14 +48,14 @@ def plan(
     method: Round[Rule],
     setting: Setting,
     arrays_on: Callable[[ClientAxis], ClientArrays],
-) -> tuple[ClientAxis, Footprint]:
+) -> tuple[ClientArrays, Footprint]:
     """The most of the `offered` devices that the run keeps busy, and that its memory allows."""
 
-    def on(count: int) -> tuple[ClientAxis, Footprint]:
+    def on(count: int) -> tuple[ClientArrays, Footprint]:
         mesh = Mesh(np.array(offered[:count]), (AXIS,))
         own = dataclasses.replace(setting, memory=devices.memory_budget(compute, offered[:count]))
-        chunk, footprint = _plan_memory(method, own, arrays_on(ClientAxis(mesh)))
-        return ClientAxis(mesh, chunk), footprint
+        arrays = arrays_on(ClientAxis(mesh, lockstep=not devices.on_cpu(compute)))
+        return _plan_memory(method, own, _listed_if_large(method, own, arrays), compute.chunk)
 
     clients = method.rule.clients_at_once(setting)
     *more, fewest = devices.counts_to_try(compute, len(offered), clients)
@@ -70,35 +74,55 @@ def state_shapes(method: Method, axis: ClientAxis) -> State:
         return cast(State, jax.eval_shape(lambda: method.init(jax.random.key(0), hollow)))
 
 
+def side_by_side(rule: Rule, setting: Setting, axis: ClientAxis) -> int:
+    """How many of a round's clients a device vmaps."""
+    return min(axis.chunk, axis.padded(rule.clients_at_once(setting)) // int(axis.mesh.size))
+
+
+def _listed_if_large(method: Method, setting: Setting, arrays: ClientArrays) -> ClientArrays:
+    """A server reads only its cohort's rows, so a large population need not hold copies."""
+    is_large = setting.clients > _MOST_COPIED_CLIENTS or (
+        arrays.nbytes > setting.memory * arrays.axis.mesh.size / 2
+    )
+    if not (is_large and isinstance(method, ServerRound) and jax.process_count() == 1):
+        return arrays
+    return min(arrays, dataclasses.replace(arrays, listed=True), key=lambda one: one.nbytes)
+
+
 def _plan_memory(
-    method: Round[Rule], setting: Setting, arrays: ClientArrays
-) -> tuple[int, Footprint]:
-    """How many clients a device works on at once, and the memory that the run then takes."""
-    axis, dataset = arrays.axis, arrays.dataset
+    method: Round[Rule], setting: Setting, arrays: ClientArrays, chunk: int | None
+) -> tuple[ClientArrays, Footprint]:
+    """How many clients and images a device works on at once, and the memory that it then takes."""
+    axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, setting.trainer.model
     state = state_shapes(method, axis)
     attack_copies = 0 if type(setting.attack) is Attack else 1
-    copies = method.rule.working_copies(setting) * (1 + attack_copies / 2)
-    stacks = trees.nbytes(state.per_client) + copies * trees.nbytes(setting.trainer.model.shapes)
+    copies = rule.working_copies(setting) * (1 + attack_copies / 2)
+    stacks = trees.nbytes(state.per_client) + copies * trees.nbytes(model.shapes)
     test_bytes = len(dataset.rows(Role.TEST)) * dataset.x[0].nbytes
     held = (
         int((stacks + arrays.nbytes) / axis.mesh.size) + 2 * trees.nbytes(state.shared) + test_bytes
     )
-    working = method.rule.client_memory(setting)
-    if held + working > setting.memory:
+    working, local = rule.client_memory(setting), axis.padded(setting.clients) // axis.mesh.size
+    room = (setting.memory - held) // 2  # the rest is for the estimates' error
+    if chunk is None and axis.lockstep:
+        chunk = -(-local // -(-local // max(1, room // working)))
+    axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
+    width = side_by_side(rule, setting, axis)
+    if held + width * working > setting.memory:
         raise InputError(
-            f"The run needs about {human_bytes(held + working)} a device: "
+            f"The run needs about {human_bytes(held + width * working)} a device: "
             f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in "
             f"all, and {human_bytes(working)} to train one. The budget is "
-            f"{human_bytes(setting.memory)}. Lower data.clients, data.samples_per_client, "
-            "data.size, train.batch_size or the model's size; use more devices; or raise "
-            "compute.memory."
+            f"{human_bytes(setting.memory)}. Lower {'compute.chunk, ' * (width > 1)}data.clients, "
+            "data.samples_per_client, data.size, train.batch_size or the model's size; use more "
+            "devices; or raise compute.memory."
         )
-    chunk = 1
-    if not setting.trainer.model.on_cpu:
-        local = axis.padded(setting.clients) // axis.mesh.size
-        passes = -(-local // max(1, (setting.memory - held) // (2 * working)))
-        chunk = -(-local // passes)
-    device = held + chunk * working
+    images = model.chunk
+    if axis.lockstep:  # a power of two, so that seeds share their programs
+        images = 1 << (min(room, _MOST_EVALUATED_BYTES) // model.activation_bytes >> 1).bit_length()
+    arrays = dataclasses.replace(arrays, axis=axis, images=images)
+    device = held + width * max(working, rule.judging_memory(setting, arrays.chunk(width)))
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
-    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + in_process
-    return chunk, Footprint(device, process, trees.nbytes((state, setting.trainer.model.shapes)))
+    lists = setting.clients * _HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
+    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
+    return arrays, Footprint(device, process, trees.nbytes((state, model.shapes)))

@@ -8,15 +8,14 @@ from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
 
-import jax
 import numpy as np
 import tomli_w
 
 from lightyear_jax import __version__
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.method import Info, State
+from lightyear_jax.runs import bursts, devices, evaluation, inputs, settings, stopping
 from lightyear_jax.runs import config as configs
-from lightyear_jax.runs import devices, evaluation, inputs, settings, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
@@ -28,6 +27,7 @@ Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""
 
 _LEAST_SECONDS_BETWEEN_SAVES = 30
+_MOST_CLASS_MIXES = 100_000
 
 
 def run(
@@ -80,18 +80,21 @@ def is_finished(folder: RunFolder, rounds: int) -> bool:
 class _Run:
     def __init__(self, experiment: Experiment, folder: RunFolder | None) -> None:
         self.experiment, self.config = experiment, experiment.config
-        self.programs = Programs(experiment.method, experiment.federation(), self.config.run.seed)
+        seed, deterministic = self.config.run.seed, self.config.compute.deterministic
+        self.programs = Programs(experiment.method, experiment.federation(), seed, deterministic)
         self.checkpoints = Checkpoints(folder.path) if folder else None
         self.folder = folder if devices.is_leader() else None
         restored = self._restore(folder) if folder else None
         self.state = restored or self.programs.init()
         self.saved_round = int(self.state.round)
         self.metrics = folder.metrics[: self.saved_round] if folder else []
+        self.description = _description(experiment)
+        self.last_seconds: float | None = None
         self.step = self.programs.stepper(self.state)
         devices.largest(0)  # every process has read the folder before the leader changes it
         if self.folder and self.checkpoints:
             text = _as_toml(self.config.settings())
-            self.folder.begin(_description(experiment), text, self.saved_round)
+            self.folder.begin(self.description, text, self.saved_round)
             self.checkpoints.discard_after(self.saved_round)
         self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
@@ -99,8 +102,7 @@ class _Run:
         scores = None
         with stopping.deferred_signals(bool(self.checkpoints)) as signals:
             while not self._is_over():
-                scores = self._advance()
-                watch(self.metrics[-1])
+                scores = self._advance(watch)
                 signal = devices.largest(max(signals, default=0))
                 if signal or self._is_over() or self._is_save_due():
                     self._save()
@@ -116,7 +118,7 @@ class _Run:
         return Result(
             summary,
             self.metrics,
-            _description(self.experiment),
+            self.description,
             lambda: (
                 method.trainer.model,
                 (*method.model_parts(state), programs.global_model(state)),
@@ -142,20 +144,24 @@ class _Run:
         diverged = bool(self.metrics and self.metrics[-1].get("diverged"))
         return diverged or len(self.metrics) >= self.config.run.rounds
 
-    def _advance(self) -> Record:
-        """Run and record one round, and return its scores if it was evaluated."""
-        started = time.perf_counter()
-        self.state, info = jax.block_until_ready(self.step(self.state))
-        seconds = time.perf_counter() - started
-        round, info = len(self.metrics) + 1, jax.device_get(info)
-        is_due = round % self.config.eval.every == 0 or round == self.config.run.rounds
-        scores = self._evaluate() if is_due else {}
-        line = {"round": round, "seconds": seconds, "bytes_sent": int(info["bytes_sent"]), **scores}
-        self.metrics.append(line)
-        if self.folder:
-            self.folder.append(
-                line, {"round": round, **_diagnostics(info, self.config.data.clients)}
-            )
+    def _advance(self, watch: Watcher) -> Record:
+        """Run and record a burst of rounds, and return the last one's scores if it is evaluated."""
+        done, config = len(self.metrics), self.config
+        periods = (config.eval.every, config.checkpoint.every, config.run.rounds)
+        to_pause = min(period - done % period for period in periods if period)
+        count = bursts.length(to_pause, self.last_seconds)
+        self.state, results = bursts.run(self.step, self.state, count)
+        for round, (info, seconds) in enumerate(results, done + 1):
+            is_due = round % config.eval.every == 0 or round == config.run.rounds
+            scores, sent = self._evaluate() if is_due else {}, int(info["bytes_sent"])
+            line = {"round": round, "seconds": seconds, "bytes_sent": sent, **scores}
+            self.metrics.append(line)
+            if self.folder:
+                self.folder.append(
+                    line, {"round": round, **_diagnostics(info, config.data.clients)}
+                )
+            watch(line)
+        self.last_seconds = max(seconds for _, seconds in results)
         return scores
 
     def _evaluate(self) -> Record:
@@ -180,7 +186,7 @@ class _Run:
         self.next_save = time.monotonic() + pause
 
     def _summary(self, scores: Record) -> Record:
-        experiment = self.experiment
+        experiment, mesh = self.experiment, self.experiment.arrays.axis.mesh
         summary = {
             "format_version": FORMAT_VERSION,
             "status": "diverged" if scores.get("diverged") else "done",
@@ -189,8 +195,10 @@ class _Run:
             **{key: value for key, value in scores.items() if key != "diverged"},
             "null_reasons": evaluation.null_reasons(experiment, scores),
             "attackers": experiment.attackers.tolist(),
-            "client_sizes": [len(rows) for rows in experiment.arrays.assignment.clients],
+            "client_sizes": experiment.arrays.assignment.sizes.sum(0).tolist(),
             "data_hash": experiment.inputs.dataset.digest,
+            "device": mesh.devices.flat[0].device_kind,
+            "devices": int(mesh.size),
             "versions": _versions(),
         }
         if self.config.eval.ranked_average:
@@ -212,11 +220,10 @@ def _as_toml(flat: settings.Settings) -> str:
 def _description(experiment: Experiment) -> Record:
     """What identifies a run, and what using its models without the data needs."""
     dataset, (mean, std) = experiment.inputs.dataset, experiment.arrays.statistics
-    kinds = int(dataset.strata.max()) + 1
-    mixes = [
-        np.bincount(dataset.strata[rows], minlength=kinds)
-        for rows in experiment.arrays.assignment.clients
-    ]
+    mixes = None
+    if not dataset.segmentation and experiment.method.clients <= _MOST_CLASS_MIXES:
+        kinds, hands = int(dataset.y.max()) + 1, experiment.arrays.assignment.clients
+        mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
     return {
         "identity": experiment.inputs.identity,
         "classes": list(dataset.classes),
@@ -225,7 +232,7 @@ def _description(experiment: Experiment) -> Record:
         "projection": experiment.config.rule.input_projection,
         "mean": mean.tolist(),
         "std": std.tolist(),
-        "class_mix": None if dataset.segmentation else np.array(mixes).tolist(),
+        "class_mix": mixes,
     }
 
 

@@ -34,9 +34,24 @@ class ComputeOptions(Options):
     path: Literal["auto", "cpu", "accelerator"] = option(
         "auto", "accelerator vmaps clients and uses stock convolutions"
     )
+    chunk: int | None = option(
+        None, "clients vmapped at once; unset: as many as fit, and 1 on a CPU", ge=1
+    )
+    matmul: Literal["auto", "tf32", "full"] = option(
+        "auto", "precision of float32 products; auto is TF32 on a GPU, and bfloat16 on a TPU"
+    )
+    deterministic: bool = option(False, "use only GPU kernels that repeat to the bit")
     coordinator: str | None = option(None, "host:port of process 0, or auto, to join a cluster")
     processes: int | None = option(None, "processes in the cluster", ge=1)
     process: int | None = option(None, "this process's number in the cluster", ge=0)
+    local_devices: int | tuple[int, ...] | None = option(
+        None, "in a cluster, the numbers of this process's GPUs on its host", ge=0
+    )
+
+    @property
+    def precision(self) -> str | None:
+        """`matmul`, by JAX's name."""
+        return {"tf32": "tensorfloat32", "full": "highest"}.get(self.matmul)
 
 
 class EvalOptions(Options):

@@ -54,6 +54,8 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
     """Run this shard's unfinished cells, and return how many were refused or failed."""
     if any(cell.config.compute.coordinator for cell in cells):
         raise InputError("A sweep does not join a cluster. Spread it over hosts with --shard I/N.")
+    if shard[1] > 1:
+        devices.share_gpus()
     jobs = load_jobs(cells)
     _write_manifest(jobs, out)
     # Cells that differ only in their rounds share a run, which the longest of them decides.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.federation import Samples
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree
 
 Step = Callable[[Tree, Array, Array, Array], Tree]
@@ -27,7 +27,8 @@ def fold(
         places = index * size + jnp.arange(size)
         rows = order[places % jnp.maximum(samples.size, 1)]
         share = trees.normalised((places < samples.size).astype(jnp.float32))
-        return step(carry, keys.derive(key, "step", index), rows, share)
+        stepped = step(carry, keys.derive(key, "step", index), rows, share)
+        return trees.where(places[0] < samples.size, stepped, carry) if is_fixed else stepped
 
-    batches = -(-samples.size // size)
-    return lax.fori_loop(0, jnp.minimum(batches, 1) if one_batch else batches, body, carry)
+    is_fixed = samples.lockstep or one_batch
+    return lax.fori_loop(0, 1 if one_batch else -(-samples.walked // size), body, carry)

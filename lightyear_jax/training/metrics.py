@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core.federation import Samples
+from lightyear_jax.core.samples import Samples
 
 Predict = Callable[[Array], Array]
 """Standardised images -> logits."""

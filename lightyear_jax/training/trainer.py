@@ -11,10 +11,10 @@ from flax import struct
 from jax import Array, lax
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.federation import Samples
 from lightyear_jax.core.rows import chunk_for
+from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.adapter import Model, products_in
 from lightyear_jax.models.first_layer import AfterFirstLayer
 from lightyear_jax.training import batches, losses, sample_space
 from lightyear_jax.training.augment import augment
@@ -70,7 +70,8 @@ class Trainer(struct.PyTreeNode):
         rest = self.after_first_layer
         is_plain = not (penalty or transform or probe or one_batch or self.poison)
         if rest and is_plain and sample_space.is_exact(self.options):
-            return self._fit_in_sample_space(rest, key, variables, samples, round), optimizer
+            with products_in(rest.precision):
+                return self._fit_in_sample_space(rest, key, variables, samples, round), optimizer
         rule = self._optimizer(round)
         gradient = jax.grad(partial(self._training_loss, penalty, variables), has_aux=True)
 
@@ -101,7 +102,8 @@ class Trainer(struct.PyTreeNode):
 
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""
-        chunk = min(samples.capacity, 2 * chunk_for(samples.x.shape[1:]))
+        most = (samples.lockstep and samples.chunk) or 2 * chunk_for(samples.x.shape[1:])
+        chunk = -(-samples.capacity // -(-samples.capacity // most))
 
         def chunk_loss(params: Tree, index: Array) -> Array:
             rows = index * chunk + jnp.arange(chunk)
@@ -114,7 +116,7 @@ class Trainer(struct.PyTreeNode):
         gradient = jax.grad(chunk_loss)
         return lax.fori_loop(
             0,
-            -(-samples.size // chunk),
+            -(-samples.walked // chunk),
             lambda index, total: trees.add(total, gradient(params, index)),
             trees.zeros_like(params),
         )

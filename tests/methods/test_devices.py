@@ -9,11 +9,11 @@ import pytest
 from lightyear_jax import build
 from lightyear_jax.runs.compiled import Programs
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
+from tests.programs import KEY, held_bytes
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05}
 UNEQUAL = {"data.partition": "dirichlet", "data.samples_per_client": None}
 GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack.clients": 2}
-KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +71,8 @@ def test_more_devices_hold_less_and_never_gather_the_models():
         programs = Programs(*build(TINY | graph | settings, data=small_images()), seed=0)
         return programs.compiled_step(programs.init())
 
-    def held(program):
-        sizes = program.memory_analysis()
-        fresh_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + fresh_outputs
-
     two, eight = compiled(2), compiled(8)
-    assert held(eight) <= 0.4 * held(two)
+    assert held_bytes(eight) <= 0.4 * held_bytes(two)
     assert "collective-permute" in eight.as_text()
     assert not re.search(r"\[64,49,1024\]", eight.as_text())
 

@@ -81,7 +81,8 @@ def test_momentum_is_averaged_and_counted():
 def test_batching_and_subsampling_use_disjoint_parts_of_half_the_data():
     toy = Toy("ntk_dfl", LINE | {"method.batches": 2, "method.subsample": 2}, train={})
     used = -(-toy.sizes // 2)
-    orders = [np.asarray(toy.method.pool(KEY, t, toy.federation).orders) for t in range(ROUNDS)]
+    clients = (toy.federation.axis, toy.federation.ids, toy.federation.train)
+    orders = [np.asarray(toy.method.pool(KEY, t, *clients).orders) for t in range(ROUNDS)]
     assert sorted(orders[0][0, : toy.sizes[0]]) == list(range(toy.sizes[0]))
     assert (orders[0] != orders[1]).any()
 

@@ -36,7 +36,7 @@ from tests.helpers import TINY, flat, small_images
         ("train=1", "train is a table"),
         ("data.split=[0.5,0.2,0.2]", "sum to 1"),
         ("data.split=[1,0,0]", "No client has the 3 validation samples"),
-        ("data.clients=100001", "at most 100,000"),
+        ("data.clients=10000001", "at most 10,000,000"),
         ("data.clients=5000", "need 50,000, and the data has 8,000"),
         ("data.size=20000", "at most 16,384"),
         ("attack.name=noise", "has no attackers. Set attack.clients"),
