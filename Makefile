@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo lint test test-slow benchmarks
+.PHONY: install demo lint test test-slow benchmarks check-device
 
 install: $(VENV)/installed
 
@@ -35,3 +35,7 @@ test-slow: install .venv-torch/installed
 
 benchmarks: install .venv-torch/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing: the JAX that it finds must be the one for your device.
+check-device:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.device $(ARGS)

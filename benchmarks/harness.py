@@ -29,10 +29,21 @@ class Worker:
     The function returns its figures. Under `trials` it may add {task: {way: Trial}}, for `race`.
     """
 
-    def __init__(self, function: str, *arguments: Any, python: Path | str = sys.executable) -> None:
+    def __init__(
+        self,
+        function: str,
+        *arguments: Any,
+        python: Path | str = sys.executable,
+        environment: dict[str, str] | None = None,
+    ) -> None:
         command = [python, "-m", "benchmarks.harness", function, json.dumps(arguments, default=str)]
         self._process = subprocess.Popen(
-            command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            cwd=ROOT,
+            env=os.environ | (environment or {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         )
 
     @cached_property
@@ -92,19 +103,17 @@ def trial(work: Callable[..., Any], fresh: Callable[[], tuple[Any, ...]] = tuple
     return lambda: seconds(work, *fresh())[0]
 
 
-def steady(work: Callable[[], Any]) -> float:
-    """The median of at least three calls and two seconds, after one more."""
-    first = seconds(work)[0]
-    if first > 10:  # warming up is lost in so long a call
-        return first
-    times: list[float] = []
-    while len(times) < 3 or (sum(times) < 2 and len(times) < 200):
+def steady(work: Callable[[], Any], long: float = 10) -> float:
+    """The median of at least three calls and two seconds, after one more; or one `long` call."""
+    work()
+    times = [seconds(work)[0]]
+    while (len(times) < 3 and times[0] < long) or (sum(times) < 2 and len(times) < 200):
         times.append(seconds(work)[0])
     return statistics.median(times)
 
 
 def _serve(function: str, arguments: str) -> None:
-    module, name = function.split(".")
+    module, name = function.rsplit(".", 1)
     figures = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(arguments))
     trials = figures.get("trials", {})
     names = {task: list(ways) for task, ways in trials.items()}

@@ -37,15 +37,9 @@ def export_round(settings: dict[str, Any], file: str) -> Figures:
     state = programs.init()
     start, shapes = _as_matrix(method.client_models(state)["params"])
     state, info = programs.stepper(state)(state)
-    train, key = federation.train, keys.derive(jax.random.key(0), "train", 0)
-
-    def order(client: jax.Array, epoch: jax.Array) -> jax.Array:
-        own = jax.random.fold_in(jax.random.fold_in(key, client), epoch)
-        return keys.shuffled(keys.derive(own, "order"), train.size[client], train.capacity)
-
-    epochs = jnp.arange(method.trainer.options.epochs)
+    train, epochs = federation.train, method.trainer.options.epochs
     arrays = {
-        "orders": jax.vmap(jax.vmap(order, (None, 0)), (0, None))(federation.ids, epochs),
+        "orders": batch_orders(method, federation),
         "start": start,
         "ours": _as_matrix(method.client_models(state)["params"])[0],
         "cohort": info.get("cohort", federation.ids),
@@ -57,8 +51,20 @@ def export_round(settings: dict[str, Any], file: str) -> Figures:
     if federation.graph is not None:
         arrays["neighbours"] = federation.graph.neighbours[0]
     np.savez(file, **arrays)
-    trained = int(len(epochs) * train.size[arrays["cohort"]].sum())
+    trained = int(epochs * train.size[arrays["cohort"]].sum())
     return {"shapes": shapes, "trained": trained, "validated": int(held_out.size.sum())}
+
+
+def batch_orders(method: Any, federation: Any) -> jax.Array:
+    """[clients, epochs, capacity]: the order of each client's images in the first round."""
+    train, key = federation.train, keys.derive(jax.random.key(0), "train", 0)
+
+    def order(client: jax.Array, epoch: jax.Array) -> jax.Array:
+        own = jax.random.fold_in(jax.random.fold_in(key, client), epoch)
+        return keys.shuffled(keys.derive(own, "order"), train.size[client], train.capacity)
+
+    epochs = jnp.arange(method.trainer.options.epochs)
+    return jax.vmap(jax.vmap(order, (None, 0)), (0, None))(federation.ids, epochs)
 
 
 def _as_matrix(stack: Any) -> tuple[np.ndarray, list[tuple[int, ...]]]:

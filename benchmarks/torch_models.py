@@ -3,6 +3,7 @@
 Images and filters are channels-last in memory, and attention is PyTorch's fused kernel.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -20,6 +21,7 @@ class Layers:
 
     weights: dict[str, Any]
     train: bool
+    drops: bool = True
     counts: Counter[str] = field(default_factory=Counter)
 
     def take(self, kind: str, name: str | None = None) -> dict[str, Any]:
@@ -29,7 +31,7 @@ class Layers:
         return self.weights[name]
 
     def module(self, kind: str, name: str | None = None) -> "Layers":
-        return Layers(self.take(kind, name), self.train)
+        return Layers(self.take(kind, name), self.train, self.drops)
 
     def has(self, kind: str) -> bool:
         return f"{kind}_{self.counts[kind]}" in self.weights
@@ -51,15 +53,38 @@ class Layers:
         )
 
     def dense(self, x: Tensor, name: str | None = None) -> Tensor:
+        """A layer whose weights are None is left out."""
         own = self.take("Dense", name)
-        return functional.linear(x, own["kernel"], own["bias"])
+        return x if own is None else functional.linear(x, own["kernel"], own["bias"])
 
     def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
         own = self.weights[name]
         return functional.layer_norm(x, x.shape[-1:], own["scale"], own["bias"], epsilon)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        return functional.dropout(x, rate, self.train)
+        return functional.dropout(x, rate, self.train and self.drops)
+
+
+def nested(named: dict[str, Tensor]) -> dict[str, Any]:
+    """Weights by module, from names such as `params/Conv_0/kernel`. Collections are merged."""
+    tree: dict[str, Any] = {}
+    for name, tensor in named.items():
+        _, *modules, leaf = name.split("/")
+        functools.reduce(lambda branch, part: branch.setdefault(part, {}), modules, tree)[leaf] = (
+            tensor
+        )
+    return tree
+
+
+def mlp(net: Layers, x: Tensor) -> Tensor:
+    return net.dense(net.dense(x.permute(0, 2, 3, 1).flatten(1)).relu_(), "head")
+
+
+def pfl_cnn(net: Layers, x: Tensor) -> Tensor:
+    for own in net.take("Conv"), net.take("Conv"):
+        x = functional.conv2d(x, own["kernel"], own["bias"]).relu_()
+    x = net.dropout(functional.max_pool2d(x, 2), 0.25).permute(0, 2, 3, 1).flatten(1)
+    return net.dense(net.dropout(net.dense(x).relu_(), 0.5), "head")
 
 
 def cnn(net: Layers, x: Tensor) -> Tensor:

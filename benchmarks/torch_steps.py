@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +18,13 @@ class Twin:
 
     def __init__(self, function: str, saved: dict[str, Tensor]) -> None:
         self.function: Callable[..., Tensor] = getattr(torch_models, function)
-        self.weights: dict[str, Any] = {}
-        self.trained: list[Tensor] = []
-        for name, tensor in saved.items():
-            collection, *path = name.split("/")
-            if path:
-                branch = self.weights
-                for part in path[:-1]:
-                    branch = branch.setdefault(part, {})
-                branch[path[-1]] = leaf = _as_torch_keeps_it(path, tensor).clone()
-                self.trained += [leaf.requires_grad_()] if collection == "params" else []
+        own = {
+            name: _as_torch_keeps_it(name.split("/"), tensor).clone()
+            for name, tensor in saved.items()
+            if "/" in name
+        }
+        self.weights = torch_models.nested(own)
+        self.trained = [w.requires_grad_() for name, w in own.items() if name.startswith("params")]
 
     def __call__(self, x: Tensor, train: bool) -> Tensor:
         return self.function(torch_models.Layers(self.weights, train), x.permute(0, 3, 1, 2))

@@ -17,6 +17,22 @@ class UserCNN(nn.Module):
         return nn.Dense(self.num_classes)(nn.Dropout(0.5, deterministic=not train)(x))
 
 
+class PflCNN(nn.Module):
+    """The model of pfl-research's CIFAR-10 benchmark (Granqvist et al., 2024)."""
+
+    num_classes: int
+    dropout: float = 0.5
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        for channels in (32, 64):
+            x = nn.relu(nn.Conv(channels, (3, 3), padding="VALID")(x))
+        x = nn.Dropout(self.dropout / 2, deterministic=not train)(nn.max_pool(x, (2, 2), (2, 2)))
+        x = nn.relu(nn.Dense(128)(x.reshape(len(x), -1)))
+        x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        return nn.Dense(self.num_classes, name="head")(x)
+
+
 class Assorted(nn.Module):
     """Two stages of a depthwise, a pointwise, a grouped and a dilated layer."""
 

@@ -1,16 +1,27 @@
 """Checks that need processes of their own."""
 
+import contextlib
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
 
 from lightyear_jax import load
-from tests.helpers import ROOT, assert_close, finish, flat, run_tiny, start, without_seconds
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    finish,
+    flat,
+    read_lines,
+    run_tiny,
+    start,
+    without_seconds,
+)
 
 
 def test_two_fresh_processes_agree_exactly(tiny_file, tmp_path):
@@ -31,15 +42,17 @@ def test_two_fresh_processes_agree_exactly(tiny_file, tmp_path):
     assert (flat(one.models) == flat(two.models)).all()
 
 
-def on_two_hosts(*words):
+@contextlib.contextmanager
+def two_hosts(*words):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = [f"compute.coordinator={address}", "compute.processes=2", "compute.devices=2"]
+    cluster.append("compute.local_devices=0")
     direct = {"no_proxy": "127.0.0.1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     hosts = [start(*words, *cluster, f"compute.process={n}", environment=direct) for n in (0, 1)]
     try:
-        return [finish(host) for host in hosts]
+        yield hosts
     finally:
         for host in hosts:
             host.kill()
@@ -55,13 +68,34 @@ def on_two_hosts(*words):
 def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method):
     words = ["run", tiny_file, f"method.name={method}", "--out", tmp_path / "run"]
     lightyear(*words, "rounds=1")
-    leader, follower = on_two_hosts(*words)
+    with two_hosts(*words) as hosts:
+        leader, follower = map(finish, hosts)
     assert "Done at round 3" in leader
     assert "Done" not in follower
     assert len(list((tmp_path / "run" / "checkpoints" / "3").rglob("ocdbt.process_*"))) == 2
     found, wanted = load(tmp_path / "run"), run_tiny({"method.name": method})
     assert len(found.metrics) == 3
     assert_close(found.models, wanted.models, 1e-3 if method == "ntk_dfl" else 1e-4)
+
+
+def test_sigterm_to_one_host_saves_and_stops_both(tiny_file, tmp_path):
+    log = tmp_path / "run" / "metrics.jsonl"
+    words = ["rounds=1000000", "eval.every=1000", "method.name=local", "--out", log.parent]
+    with two_hosts("run", tiny_file, *words) as hosts:
+        while hosts[0].poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.1)
+        hosts[1].terminate()
+        for host in hosts:
+            finish(host, 143)
+    assert (log.parent / "checkpoints" / str(len(read_lines(log))) / "index.json").exists()
+
+
+@pytest.mark.slow
+def test_the_check_of_a_device_runs_on_a_cpu(tmp_path):
+    table = tmp_path / "table.md"
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("JAX_NUM")}
+    subprocess.run(["make", "check-device", f"ARGS=--out {table}"], cwd=ROOT, env=clean, check=True)
+    assert re.search(r"^\| NTK-DFL, MLP( \| [^|]+){6} \|$", table.read_text(), re.MULTILINE)
 
 
 def test_help_does_not_import_jax():

@@ -1,0 +1,100 @@
+"""Our side of the check of a device."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.device.cases import CASES, TIMED, Settings
+from benchmarks.harness import Figures, seconds, steady
+from benchmarks.rounds import batch_orders
+from lightyear_jax import build
+from lightyear_jax.core import trees
+from lightyear_jax.data import fashion_mnist
+from lightyear_jax.methods.server_round import sample_cohort
+from lightyear_jax.runs.compiled import Programs
+
+_ONE_DEVICE = {"compute.devices": 1, "compute.path": "accelerator"}
+
+
+def results(folder: str, path: str) -> Figures:
+    """Save every client's model after each small case's first round, and the one before it."""
+    for index, case in enumerate(CASES.values()):
+        programs = _programs(case.sized(True) | {"compute.path": path, "compute.matmul": "full"})
+        state = programs.init()
+        before = _models(programs, state, "before")
+        after = _models(programs, programs.stepper(state)(state)[0], "after")
+        np.savez(Path(folder) / f"{index}-{path}.npz", **before, **after)
+    device = jax.devices()[0]
+    return {"platform": device.platform, "device": device.device_kind, "jax": jax.__version__}
+
+
+def export(folder: str, small: bool) -> Figures:
+    """Save what PyTorch needs to run each timed case's first round."""
+    for index, case in enumerate(TIMED.values()):
+        programs = _programs(case.sized(small))
+        method, federation = programs.method, programs.federation
+        clients, key = method.clients, jax.random.key(0)
+        size = getattr(method.rule, "clients_per_round", None) or clients
+        arrays = trees.named_leaves({"start": method.initial_model(key, None)})
+        arrays["orders"] = batch_orders(method, federation)
+        arrays["cohort"] = sample_cohort(key, 0, clients, size)
+        held_out = federation.shared_validation or federation.validation
+        standardised = trees.take(federation.train, 0).standardised
+        for name, split in {"train": federation.train, "validation": held_out}.items():
+            x = standardised(split.x.reshape(-1, *split.x.shape[-3:])).reshape(split.x.shape)
+            arrays |= {f"{name}_x": x, f"{name}_y": np.int64(split.y)}
+        if federation.graph is not None:
+            arrays["neighbours"] = np.int64(federation.graph.neighbours[0])
+        np.savez(Path(folder) / f"{index}-{'small' if small else 'full'}.npz", **arrays)
+    return {}
+
+
+def timings(small: bool, allowed: float) -> Figures:
+    """Each case at its default chunk, and at others as far as the `allowed` seconds go."""
+    deadline = time.monotonic() + allowed
+    first = {name: seconds(_timed, name, small, None) for name in TIMED}
+    found = {name: [figures] for name, (_, figures) in first.items()}
+    for turn in range(1 if small else 2):
+        for name, (took, default) in first.items():
+            chunk = default["chunk"] // 2 if small else TIMED[name].chunks[turn]
+            if time.monotonic() + 1.5 * took < deadline and 0 < chunk < default["chunk"]:
+                found[name].append(_timed(name, small, chunk))
+    return {"cases": found}
+
+
+def _timed(name: str, small: bool, chunk: int | None) -> Figures:
+    case = TIMED[name]
+    programs = _programs(case.sized(small) | {"compute.chunk": chunk})
+    rounds, state = 1 if small else case.rounds, programs.init()
+    compile_seconds, step = seconds(programs.stepper, state)
+
+    def whole_run() -> None:
+        state = programs.init()
+        for _ in range(rounds):
+            state, _ = step(state)
+        jax.block_until_ready(state)
+
+    cohort = case.sized(small).get("method.clients_per_round", programs.method.clients)
+    width = min(cohort, programs.federation.axis.chunk)
+    return {"chunk": width, "compile": compile_seconds, "steady": steady(whole_run) / rounds}
+
+
+def _programs(settings: Settings) -> Programs:
+    count = settings["data.clients"] * settings.get("data.samples_per_client", 100)
+    data = _images(count, settings.get("data.size", 28), settings.get("data.channels", 1))
+    return Programs(*build(_ONE_DEVICE | settings, data=data), seed=0)
+
+
+def _images(count: int, side: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The bundled images, repeated at other shifts until there are enough."""
+    dataset, margin = fashion_mnist.mini(), (side // 2 - 14,) * 2
+    x = np.pad(dataset.x[:count], [(0, 0), margin, margin, (0, 0)]).repeat(channels, axis=3)
+    shifts = [np.roll(x, divmod(n, 3), (1, 2)) for n in range(-(-count // len(x)))]
+    return np.concatenate(shifts)[:count], np.resize(dataset.y[:count], count)
+
+
+def _models(programs: Programs, state: Any, name: str) -> dict[str, np.ndarray]:
+    return trees.named_leaves({name: jax.tree.map(np.array, programs.method.client_models(state))})
