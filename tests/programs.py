@@ -5,6 +5,10 @@ import math
 import jax
 from jax.extend import core
 
+from lightyear_jax.core.method import State
+from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.placement import state_shapes
+
 KEY = jax.random.key(0)
 
 
@@ -35,8 +39,21 @@ def multiplications(jaxpr):
     return sum(trips * of(eqn) for eqn, trips in named(jaxpr, "dot_general"))
 
 
-def held_bytes(compiled):
-    """What a compiled program holds on one device."""
-    sizes = compiled.memory_analysis()
+def held_bytes(experiment):
+    """What one device holds during a round, by the compiler's analysis."""
+    programs = Programs(experiment.method, experiment.federation(), 0)
+    axis, state = experiment.arrays.axis, state_shapes(experiment.method, experiment.arrays.axis)
+
+    def placed(sharding, part):
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), part
+        )
+
+    state = jax.tree.map(placed, State(axis.replicated, axis.sharded, axis.replicated), state)
+    sizes = programs.compiled_step(state).memory_analysis()
+    resting = sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves((state, programs.federation))
+    )
     fresh_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + fresh_outputs
+    return resting + sizes.temp_size_in_bytes + fresh_outputs

@@ -55,6 +55,11 @@ class Profile:
     def is_empty(self) -> bool:
         return not self.overall[0].clients
 
+    def widest(self, length: int, chunk: int, is_cohort: bool) -> int:
+        """The most of a device's `length` clients that `map` vmaps at once."""
+        groups, is_sampled = self._groups(length, is_cohort)
+        return max(self._width(group, length, chunk, is_sampled) for group in groups)
+
     def map(
         self, fn: Callable[..., Tree], sizes: Array, stacks: Tree, chunk: int, is_cohort: bool
     ) -> Tree:
@@ -64,10 +69,8 @@ class Profile:
         the sizes changed after it was made, gets NaN.
         """
         length, order = len(sizes), jnp.argsort(-sizes)
-        groups = self.overall if is_cohort else self.on_device
-        if is_cohort and [group.clients for group in groups] == [self.population]:
-            groups, is_cohort = (Group(groups[0].capacity, length),), False
-        if not is_cohort and len(groups) == 1 and groups[0].clients == length <= chunk:
+        groups, is_sampled = self._groups(length, is_cohort)
+        if not is_sampled and len(groups) == 1 and groups[0].clients == length <= chunk:
             return jax.vmap(partial(fn, groups[0].capacity))(*stacks)
 
         def work(capacity: int, width: int, stop: Any, first: Any, results: Tree) -> Tree:
@@ -87,15 +90,24 @@ class Profile:
         results = jax.tree.map(partial(_blank, sizes > 0), shapes)
         first: Any = 0
         for group, smaller in zip(groups, [*groups[1:], Group(0, 0)], strict=True):
-            most = min(length, group.clients)
-            if is_cohort:  # narrow enough that the last chunk wastes a sixth of a usual group
-                width = min(chunk, most, math.ceil(length * group.clients / self.population / 3))
-                stop, loop = (sizes > smaller.capacity).sum(), _skipping
-            else:
-                width, stop, loop = -(-most // -(-most // chunk)), first + most, _whole
+            most, width = min(length, group.clients), self._width(group, length, chunk, is_sampled)
+            stop = (sizes > smaller.capacity).sum() if is_sampled else first + most
+            loop = _skipping if is_sampled else _whole
             body = partial(work, group.capacity, width, stop)
             results, first = loop(body, results, first, stop, width, -(-most // width)), stop
         return results
+
+    def _groups(self, length: int, is_cohort: bool) -> tuple[tuple[Group, ...], bool]:
+        """A device's groups, and whether the count of clients in each is a matter of chance."""
+        if is_cohort and [group.clients for group in self.overall] == [self.population]:
+            return (Group(self.overall[0].capacity, length),), False
+        return self.overall if is_cohort else self.on_device, is_cohort
+
+    def _width(self, group: Group, length: int, chunk: int, is_sampled: bool) -> int:
+        most = min(length, group.clients)
+        if is_sampled:  # narrow enough that the last chunk wastes a sixth of a usual group
+            return min(chunk, most, math.ceil(length * group.clients / self.population / 3))
+        return -(-most // -(-most // chunk))
 
 
 def _blank(awaited: Array, like: Array) -> Array:

@@ -8,10 +8,14 @@ from jax import Array
 from lightyear_jax.core import trees
 from lightyear_jax.core.options import option
 from lightyear_jax.methods.peer_round import Peer, PeerRule, Scorer
+from lightyear_jax.methods.rule import Setting
 
 
 class NearbyRule(PeerRule):
     """A rule that scores a neighbour by its distance in parameters; infinite if it is broken."""
+
+    def judging_memory(self, setting: Setting, images: int) -> int:
+        return 0
 
     def scorer(self, peer: Peer) -> Scorer:
         return lambda theirs: jnp.where(

@@ -12,8 +12,9 @@ from lightyear_jax.core.options import option
 from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.cohort import Cohort
+from lightyear_jax.methods.rule import Setting
 from lightyear_jax.methods.server_round import ServerRule
-from lightyear_jax.training.trainer import Trainer
+from lightyear_jax.training.trainer import Trainer, gradient_chunk
 
 Weighting = Literal["size", "uniform", "fedvg"]
 WEIGHTING_HELP = "weights of the updates: by sample count, equal, or FedVG's"
@@ -39,6 +40,13 @@ class AveragingRule(ServerRule):
     @property
     def unused(self) -> set[str]:
         return set() if self.weighting == "fedvg" else {"norm", "granularity", "blend"}
+
+    def judging_memory(self, setting: Setting, images: int) -> int:
+        if not self.needs_shared_validation:
+            return 0
+        model, size = setting.trainer.model, setting.shared_validation
+        chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
+        return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
 
     def weigh(self, cohort: Cohort) -> Tree:
         if self.weighting != "fedvg":

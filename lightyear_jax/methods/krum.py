@@ -33,6 +33,9 @@ class TolerantRule(ServerRule):
             )
         return f
 
+    def working_copies(self, setting: Setting) -> int:
+        return 5 * self.cohort_size(setting.clients) // 2
+
 
 class Krum(TolerantRule):
     """Keep the model with the least sum of squared distances to its n − f − 2 nearest."""

@@ -47,7 +47,7 @@ class LightyearGuarded(Lightyear):
         return max(1, super().least_validation(segmentation))
 
     def working_copies(self, setting: Setting) -> int:
-        return 4 * setting.clients
+        return 3 * setting.clients
 
 
 def _midpoint_loss(peer: Peer) -> Scorer:

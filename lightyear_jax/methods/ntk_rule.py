@@ -85,8 +85,9 @@ class NtkRule(Rule):
         elif self.backend in ("jacrev", "neural_tangents"):
             jacobians = min(DEFAULT_MEMORY, (2 * side * weights + activations) * model.classes)
         else:
-            jacobians = min(DEFAULT_MEMORY, activations * model.classes)
-        return kernel + jacobians + activations + 2 * len(self.steps) * weights
+            sensitivities = side * trees.nbytes(model.anatomy.program.layer_results)
+            jacobians = min(DEFAULT_MEMORY, 2 * sensitivities * model.classes)
+        return kernel + max(jacobians, activations) + 3 * len(self.steps) * weights // 2
 
     def resolve(self, setting: Setting) -> Self:
         if setting.segmentation:

@@ -118,6 +118,13 @@ class PeerRule(SharingRule):
         """[degree] weights from [degree] scores. Empty slots score NaN. Zero rejects."""
         raise NotImplementedError
 
+    def judging_memory(self, setting: Setting, images: int) -> int:
+        if type(self).scorer is PeerRule.scorer:
+            return 0
+        model, rows = setting.trainer.model, min(images, int(setting.validation_sizes.mean()))
+        each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
+        return trees.nbytes(model.shapes) + rows * each
+
     def outgoing(self, start: Tree, trained: Tree) -> Tree:
         """The stack that honest clients would send, from stacks of float variables."""
         return trained

@@ -14,7 +14,7 @@ from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import Method
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.network.attacks import Attack
 from lightyear_jax.training.trainer import Trainer
 
@@ -82,9 +82,14 @@ class Rule(Options):
 
     def client_memory(self, setting: Setting) -> int:
         """About how many bytes one client's work holds while it runs."""
-        trainer = setting.trainer
-        activations = trainer.model.activation_bytes * max(32, trainer.options.batch_size)
-        return 6 * trees.nbytes(trainer.model.shapes) + activations
+        trainer, model = setting.trainer, setting.trainer.model
+        optimizer = trees.nbytes(jax.eval_shape(trainer.new_optimizer, model.shapes))
+        each = trees.nbytes(model.example) + model.activation_bytes
+        activations = each * trainer.options.batch_size
+        if trainer.after_first_layer:
+            rows = setting.capacities[Role.TRAIN]
+            activations += rows * (4 * rows + each)
+        return 2 * trees.nbytes(model.shapes) + optimizer + activations
 
     def judging_memory(self, setting: Setting, images: int) -> int:
         """The same for judging one model on validation data, of which it takes `images` at once."""

@@ -72,7 +72,7 @@ class ServerRule(SharingRule):
         return self.cohort_size(setting.clients)
 
     def working_copies(self, setting: Setting) -> int:
-        return 3 * self.cohort_size(setting.clients)
+        return 2 * self.cohort_size(setting.clients)
 
     def bind(self, setting: Setting) -> Round[Rule]:
         return ServerRound(setting.clients, self, setting.trainer, setting.attack)

@@ -100,8 +100,13 @@ class Model:
 
     @cached_property
     def activation_bytes(self) -> int:
-        """An estimate of the memory that differentiating the model holds for one image."""
-        return trees.nbytes(self.example) + self.anatomy.program.activation_bytes()
+        """About what differentiating the model holds for one image, beside the image itself.
+
+        It is a multiple of the layers' results, which is fitted to compiled programs' analyses.
+        """
+        results = self.anatomy.program.layer_results
+        maps = trees.nbytes([result for result in results if result.ndim > 3])
+        return 1 + 2 * trees.nbytes(results) + maps * (1 if self.on_cpu else 4)
 
 
 class LinenModel(Model):

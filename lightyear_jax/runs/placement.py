@@ -16,6 +16,7 @@ from lightyear_jax.core.mapping import AXIS, ClientAxis
 from lightyear_jax.core.method import Method, State
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
+from lightyear_jax.methods.ntk_rule import KernelRound
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.methods.server_round import ServerRound
 from lightyear_jax.network.attacks import Attack
@@ -89,39 +90,73 @@ def _listed_if_large(method: Method, setting: Setting, arrays: ClientArrays) -> 
     return min(arrays, dataclasses.replace(arrays, listed=True), key=lambda one: one.nbytes)
 
 
+class _Needs(NamedTuple):
+    """Bytes on one device. A round first trains, and then judges and combines.
+
+    Attributes:
+      resting: the data and the state.
+      result: what one client's training leaves behind.
+      training: what it holds meanwhile.
+      combining: all clients' results, and the copies that are made of them.
+    """
+
+    resting: int
+    result: int
+    training: int
+    combining: int
+    clients: int
+
+    def peak(self, width: int, judging: int = 0) -> int:
+        """With `width` clients training side by side, and `judging` bytes to judge the results."""
+        results = self.clients * self.result
+        working = max(width * (self.training - self.result), judging)
+        return self.resting + max(results + working, self.combining)
+
+
+def _needs(method: Round[Rule], setting: Setting, arrays: ClientArrays, state: State) -> _Needs:
+    axis, dataset, rule = arrays.axis, arrays.dataset, method.rule
+    count, weights = int(axis.mesh.size), trees.nbytes(setting.trainer.model.shapes)
+    clients = axis.padded(rule.clients_at_once(setting)) // count
+    common = len(dataset.rows(Role.TEST)) + setting.shared_validation
+    resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
+    resting += trees.nbytes(state.shared) + common * dataset.row_bytes
+    own = {name: part for name, part in state.per_client.items() if name != "model"}
+    kept = trees.nbytes(own) // axis.padded(setting.clients)
+    copies = rule.working_copies(setting) * (1 if type(setting.attack) is Attack else 1.5)
+    combining = clients * kept + int(copies * weights / count)
+    return _Needs(resting, kept + weights, rule.client_memory(setting), combining, clients)
+
+
 def _plan_memory(
     method: Round[Rule], setting: Setting, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
     """How many clients and images a device works on at once, and the memory that it then takes."""
     axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, setting.trainer.model
     state = state_shapes(method, axis)
-    attack_copies = 0 if type(setting.attack) is Attack else 1
-    copies = rule.working_copies(setting) * (1 + attack_copies / 2)
-    stacks = trees.nbytes(state.per_client) + copies * trees.nbytes(model.shapes)
-    test_bytes = len(dataset.rows(Role.TEST)) * dataset.x[0].nbytes
-    held = (
-        int((stacks + arrays.nbytes) / axis.mesh.size) + 2 * trees.nbytes(state.shared) + test_bytes
-    )
-    working, local = rule.client_memory(setting), axis.padded(setting.clients) // axis.mesh.size
-    room = (setting.memory - held) // 2  # the rest is for the estimates' error
+    needs, local = _needs(method, setting, arrays, state), axis.padded(setting.clients)
+    local //= axis.mesh.size
+    room = (setting.memory - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
-        chunk = -(-local // -(-local // max(1, room // working)))
+        chunk = -(-local // -(-local // max(1, room // needs.training)))
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
-    width = side_by_side(rule, setting, axis)
-    if held + width * working > setting.memory:
+    width = judges = side_by_side(rule, setting, axis)
+    if (profile := arrays.profile(Role.TRAIN)) and not isinstance(method, KernelRound):
+        width = profile.widest(needs.clients, width, rule.clients_at_once(setting) < method.clients)
+    if needs.peak(width) > setting.memory:
         raise InputError(
-            f"The run needs about {human_bytes(held + width * working)} a device: "
-            f"{human_bytes(arrays.nbytes)} of padded data and {human_bytes(stacks)} of models in "
-            f"all, and {human_bytes(working)} to train one. The budget is "
-            f"{human_bytes(setting.memory)}. Lower {'compute.chunk, ' * (width > 1)}data.clients, "
-            "data.samples_per_client, data.size, train.batch_size or the model's size; use more "
-            "devices; or raise compute.memory."
+            f"The run needs about {human_bytes(needs.peak(width))} a device: "
+            f"{human_bytes(needs.resting)} of padded data and state, "
+            f"{human_bytes(needs.combining)} of new models, and {human_bytes(needs.training)} to "
+            f"train one. The budget is {human_bytes(setting.memory)}. Lower "
+            f"{'compute.chunk, ' * (width > 1)}data.clients, data.samples_per_client, data.size, "
+            "train.batch_size or the model's size; use more devices; or raise compute.memory."
         )
     images = model.chunk
     if axis.lockstep:  # a power of two, so that seeds share their programs
-        images = 1 << (min(room, _MOST_EVALUATED_BYTES) // model.activation_bytes >> 1).bit_length()
+        each = trees.nbytes(model.example) + model.activation_bytes
+        images = 1 << (min(room, _MOST_EVALUATED_BYTES) // each >> 1).bit_length()
     arrays = dataclasses.replace(arrays, axis=axis, images=images)
-    device = held + width * max(working, rule.judging_memory(setting, arrays.chunk(width)))
+    device = needs.peak(width, judges * rule.judging_memory(setting, arrays.chunk(judges)))
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
     lists = setting.clients * _HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
     process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process

@@ -102,8 +102,8 @@ class Trainer(struct.PyTreeNode):
 
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""
-        most = (samples.lockstep and samples.chunk) or 2 * chunk_for(samples.x.shape[1:])
-        chunk = -(-samples.capacity // -(-samples.capacity // most))
+        most = samples.chunk if samples.lockstep else None
+        chunk = gradient_chunk(samples.x.shape[1:], samples.capacity, most)
 
         def chunk_loss(params: Tree, index: Array) -> Array:
             rows = index * chunk + jnp.arange(chunk)
@@ -192,3 +192,8 @@ class Trainer(struct.PyTreeNode):
 
 def _buffers(variables: Variables) -> Variables:
     return {name: tree for name, tree in variables.items() if name != "params"}
+
+
+def gradient_chunk(image: tuple[int, ...], rows: int, most: int | None) -> int:
+    """The length of even chunks of `rows`, which by default suit a CPU's cache."""
+    return -(-rows // -(-rows // (most or 2 * chunk_for(image))))

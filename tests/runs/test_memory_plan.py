@@ -1,0 +1,38 @@
+"""The plan of a device's memory, against the compiler's analysis of the round."""
+
+import pytest
+
+from lightyear_jax.runs import config, inputs
+from lightyear_jax.runs.experiment import prepare
+from tests.programs import held_bytes
+
+SKEWED = {"data.partition": "dirichlet", "data.clients": 30, "train.optimizer": "sgd"}
+RING = {"data.clients": 40, "data.samples_per_client": 100, "topology.name": "ring"}
+FAMILIES = {
+    "dfedavg": SKEWED,
+    "lightyear": {},
+    "lightyear_guarded": {},
+    "fedavg": SKEWED | {"method.clients_per_round": 10},
+    "fedvg": {},
+    "krum": {},
+    "scaffold": {},
+    "ntk_dfl": RING,
+    "ntk_fl": {},
+}
+QUICK = {("lightyear", "mlp"), ("fedvg", "cnn"), ("ntk_dfl", "mlp")}
+
+
+@pytest.mark.parametrize("path", ["cpu", "accelerator"])
+@pytest.mark.parametrize(
+    ("method", "model"),
+    [
+        pytest.param(method, model, marks=[] if (method, model) in QUICK else pytest.mark.slow)
+        for method in FAMILIES
+        for model in ("mlp", "cnn")
+    ],
+)
+def test_the_plan_is_within_half_again(method, model, path):
+    settings = {"method.name": method, "model.name": model, "data.partition": "iid"}
+    settings |= {"compute.path": path, "compute.devices": 1, "compute.memory": 16}
+    experiment = prepare(inputs.load(config.load(settings | FAMILIES[method])))
+    assert 1 / 1.5 <= experiment.footprint.device / held_bytes(experiment) <= 1.5
