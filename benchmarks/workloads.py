@@ -43,6 +43,14 @@ FEDVG = {
     "train": {"optimizer": "sgd", "lr": 0.01, "batch_size": 32, "epochs": 5},
     "method": {"name": "fedvg", "clients_per_round": 10},
 }
+CROWD = {
+    "data": {**DFEDAVG["data"], "samples_per_client": 32},
+    "model": {"hidden": 100},
+    "train": {"optimizer": "sgd", "lr": 0.1, "batch_size": 16},
+    "method": {"name": "fedavg", "clients_per_round": 1000},
+    "eval.every": 10,
+    "rounds": 10,
+}
 
 
 def _round(settings: dict[str, Any], python: str = sys.executable) -> Worker:
@@ -176,6 +184,17 @@ def scaling(report: Report, scratch: Path) -> None:
     report.target("`check`'s worst factor of error in memory", max(errors), most=2)
 
 
+def population(report: Report, scratch: Path) -> None:
+    runs = {}
+    for clients in (10_000, 1_000_000):
+        runs[clients] = figures = measure("rounds.whole_run", CROWD | {"data.clients": clients})
+        note = f"`check` predicts {figures['predicted'] / 1e9:.2f} GB"
+        report.add(f"FedAvg run, 1,000 a round of {clients:,} clients", figures, note=note)
+    few, many = runs.values()
+    report.target("A million clients over 10,000: time", many["steady"] / few["steady"], most=1.5)
+    report.target("A million clients: peak memory in GB", many["memory"] / 1e9, most=8)
+
+
 def start_up(report: Report, scratch: Path) -> None:
     def python(name: str, *words: str) -> float:
         def call() -> None:
@@ -209,6 +228,7 @@ WORKLOADS = {
         kernels,
         backends,
         scaling,
+        population,
         start_up,
     )
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.device.cases import CASES
-from benchmarks.harness import TORCH, Figures, Worker, measure
+from benchmarks.harness import CORES, TORCH, Figures, Worker, measure
 
 SECONDS = 420  # after this, no more chunks are tried
 TOLERANCE, PEER_TOLERANCE = 0.02, 0.08
@@ -50,11 +50,15 @@ def row(name: str, off: float, ours: list[Figures], peers: dict[str, Figures]) -
 
 def check(folder: Path, small: bool) -> str:
     started, cpu = time.monotonic(), {"JAX_PLATFORMS": "cpu"}
-    reference = Worker("device.ours.results", folder, "cpu", environment=cpu)
-    device = measure("device.ours.results", folder, "accelerator")
-    small = small or device["platform"] == "cpu"
-    exports = [Worker("device.ours.export", folder, s, environment=cpu) for s in {True, small}]
-    for worker in [reference, *exports]:
+    device = measure("device.ours.device")
+    small, shards = small or device["platform"] == "cpu", min(4, max(1, CORES // 4))
+    workers = [Worker("device.ours.export", folder, s, environment=cpu) for s in {True, small}]
+    workers += [
+        Worker("device.ours.results", folder, path, shard, shards, environment=environment)
+        for path, environment in {"cpu": cpu, "accelerator": {}}.items()
+        for shard in range(shards)
+    ]
+    for worker in workers:  # nothing is timed yet, so they compile side by side
         worker.finish()
     peers: Figures = {"cases": {}}
     if TORCH.exists() or importlib.util.find_spec("torch"):

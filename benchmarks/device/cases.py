@@ -43,7 +43,7 @@ _MLP = {"model.hidden": 100}
 _GRAPH = {**_MLP, **_clients(300, 200), "topology.name": "regular", "topology.degree": 5}
 _COLOUR = {"data.size": 32, "data.channels": 3}
 _ADAM = {"train.lr": 1e-3, "train.weight_decay": 1e-4, "train.batch_size": 32}
-_UNEQUAL = {**_MLP, **_sgd(0.05, 16), "data.clients": 6, "data.alpha": 0.1}
+_UNEQUAL = {**_MLP, **_sgd(0.05, 16), "data.clients": 6, "data.alpha": 0.3}
 _POISONED = {"attack.name": "label_flip", "attack.clients": 1}
 
 CASES = {

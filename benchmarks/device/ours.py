@@ -19,16 +19,20 @@ from lightyear_jax.runs.compiled import Programs
 _ONE_DEVICE = {"compute.devices": 1, "compute.path": "accelerator"}
 
 
-def results(folder: str, path: str) -> Figures:
+def device() -> Figures:
+    first = jax.devices()[0]
+    return {"platform": first.platform, "device": first.device_kind, "jax": jax.__version__}
+
+
+def results(folder: str, path: str, shard: int, shards: int) -> Figures:
     """Save every client's model after each small case's first round, and the one before it."""
-    for index, case in enumerate(CASES.values()):
+    for index, case in list(enumerate(CASES.values()))[shard::shards]:
         programs = _programs(case.sized(True) | {"compute.path": path, "compute.matmul": "full"})
         state = programs.init()
         before = _models(programs, state, "before")
         after = _models(programs, programs.stepper(state)(state)[0], "after")
         np.savez(Path(folder) / f"{index}-{path}.npz", **before, **after)
-    device = jax.devices()[0]
-    return {"platform": device.platform, "device": device.device_kind, "jax": jax.__version__}
+    return {}
 
 
 def export(folder: str, small: bool) -> Figures:

@@ -48,7 +48,7 @@ class Round:
             total = lift(lambda w: loss(w, self.validation_x, self.validation_y))(leaves).sum()
             slopes = torch.autograd.grad(total, list(leaves.values()))
             return 1 / (
-                sum(s.abs().flatten(self.vmap).sum(-1) for s in slopes) / len(slopes) + 1e-8
+                sum(s.abs().flatten(int(self.vmap)).sum(-1) for s in slopes) / len(slopes) + 1e-8
             )
 
         scores = self._each(score, self._trained(models))
