@@ -26,8 +26,8 @@ def is_supported(eqn: Any) -> bool:
     return bool(is_plain and is_small and x.size and result.size)
 
 
-def keeps_images_apart(eqn: Any) -> bool:
-    return _slides(eqn)[0].is_identity
+def keeps_apart(eqn: Any, axis: int) -> bool:
+    return _slides(eqn)[axis].is_identity
 
 
 def replacement(eqn: Any, x: Array) -> Array:
@@ -40,11 +40,16 @@ def replacement(eqn: Any, x: Array) -> Array:
     return y.reshape(*before, *window.outputs, *after)
 
 
+def is_maximum_of_pixels(pool: Any) -> bool:
+    """Whether each result is one of the pixels, and never the padding."""
+    reads_pixels = all((slide.table >= 0).any(1).all() for slide in _slides(pool))
+    return pool.primitive is lax.reduce_window_max_p and reads_pixels
+
+
 def commutes_with(pool: Any, earlier: Any) -> bool:
     """Whether `pool` takes maxima, and `earlier` is a ReLU or adds a bias to its first operand."""
     slides, shapes = _slides(pool), [var.aval.shape for var in earlier.invars]
-    reads_pixels = all((slide.table >= 0).any(1).all() for slide in slides)
-    if pool.primitive is not lax.reduce_window_max_p or not reads_pixels:
+    if not is_maximum_of_pixels(pool):
         return False
     if earlier.primitive is lax.add_p and shapes[0] == pool.invars[0].aval.shape:
         return all(n == 1 or slide.is_identity for slide, n in zip(slides, shapes[1], strict=False))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from lightyear_jax.compute import chunks, pooling
@@ -19,7 +21,7 @@ def pooled_convolution(convolution: Any, pool: Any, x: Array, w: Array) -> Array
     """The result of the two equations, or None unless they are a stem with the images first."""
     image, _, result = convolution.params["dimension_numbers"]
     is_stem = image[0] == result[0] == 0 and x.shape[image[1]] <= direct.COLOURS
-    if not (is_stem and general.is_supported(convolution) and pooling.keeps_images_apart(pool)):
+    if not (is_stem and general.is_supported(convolution) and pooling.keeps_apart(pool, 0)):
         return None
 
     def both(x: Array, w: Array) -> Any:
@@ -29,6 +31,22 @@ def pooled_convolution(convolution: Any, pool: Any, x: Array, w: Array) -> Array
     chunked = jax.custom_jvp(lambda x, w: form(x, w))
     chunked.defjvp(lambda primals, tangents: jax.jvp(both, primals, tangents))
     return chunked(x, w)
+
+
+def pooled_normalised(
+    convolution: Any, pool: Any, x: Array, w: Array, mean: Array, scale: Array
+) -> Array | None:
+    """The same with (y − mean) · scale between them, by channel. The filter takes the scale."""
+    _, (filters, *_), (_, channels, *_) = convolution.params["dimension_numbers"]
+    shape = tuple(n if axis == channels else 1 for axis, n in enumerate(pool.invars[0].aval.shape))
+    is_by_channel = (
+        jnp.shape(mean) == jnp.shape(scale) == shape and shape[channels] == w.shape[filters]
+    )
+    commutes = pooling.is_maximum_of_pixels(pool) and pooling.keeps_apart(pool, channels)
+    if not (is_by_channel and commutes and w.dtype == scale.dtype == np.float32):
+        return None
+    pooled = pooled_convolution(convolution, pool, x, w * scale.swapaxes(channels, filters))
+    return None if pooled is None else pooled - mean * scale
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,16 @@ class Samples(struct.PyTreeNode):
         """The sum of [capacity, ...] `values` over the real rows."""
         return jnp.where(along_rows(self.real, values), values, 0).sum(0)
 
+    def followed_by(self, other: "Samples") -> "Samples":
+        """The real rows of both, and then all the padding."""
+
+        def joined(first: Array, second: Array) -> Array:
+            both = jnp.concatenate([first, second])
+            return lax.dynamic_update_slice_in_dim(both, second, self.size, 0)
+
+        x, y = joined(self.x, other.x), joined(self.y, other.y)
+        return self.replace(x=x, y=y, size=self.size + other.size)
+
     def head(self, count: int) -> "Samples":
         """The first `count` rows at most."""
         return self.replace(x=self.x[:count], y=self.y[:count], size=jnp.minimum(self.size, count))

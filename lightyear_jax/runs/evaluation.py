@@ -12,7 +12,7 @@ from jax import Array, lax
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.federation import Federation
 from lightyear_jax.core.method import State
-from lightyear_jax.core.samples import Samples, map_clients
+from lightyear_jax.core.samples import Listing, Samples, map_clients
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.methods.rule import Round, Rule
@@ -97,12 +97,26 @@ def _scores(
         predict = partial(logits, {**common, **own})
         return metrics.combine(names, metrics.tally(names, predict, samples), samples)
 
+    def of_both(test: Samples, validation: Samples, own: Variables, common: Variables) -> Tree:
+        """One loop compiles the model once, and needs half the scratch memory of two."""
+        rows = metrics.tally(
+            names, partial(logits, {**common, **own}), test.followed_by(validation)
+        )
+        return [
+            metrics.combine(names, trees.take(rows, start + jnp.arange(part.capacity)), part)
+            for start, part in [(0, test), (test.size, validation)]
+        ]
+
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
         return method.attack.measure(partial(logits, {**common, **own}), samples)
 
     axis, each = federation.axis, partial(map_clients, federation.axis, shared=(common,))
-    tested, tests_finite = each(of_client, federation.test, own)
-    validated, validates_finite = each(of_client, federation.validation, own)
+    splits = (federation.test, federation.validation)
+    (tested, tests_finite), (validated, validates_finite) = (
+        [each(of_client, split, own) for split in splits]
+        if axis.lockstep or isinstance(federation.test, Listing)
+        else axis.map(of_both, *splits, own, shared=(common,))
+    )
     finite = trees.is_finite(common) & tests_finite & validates_finite
     finite &= axis.map(trees.is_finite, own) if jax.tree.leaves(own) else True
     per_client: dict[str, Any] = {"finite": finite}

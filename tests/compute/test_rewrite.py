@@ -226,3 +226,26 @@ def test_slices_move_only_where_rows_do_not_mix(fn):
     arguments = normal(3, 4, 5), normal(5, 4)
     found, wanted = (with_gradients(f, *arguments) for f in (for_cpu(sliced), sliced))
     assert_all_close(found, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("pool", [nn.max_pool, nn.avg_pool])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 5), (3, 1, 1, 5), (1, 6, 1, 1)])
+def test_a_normalised_stem_with_scales_of_either_sign(pool, shape):
+    def fn(x, w, mean, scale):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        return pool(nn.relu((y - mean) * scale + 0.5), (3, 3), (2, 2), "SAME")
+
+    assert (normal(*shape) < 0).any()
+    assert_rewritten_alike(fn, X[..., :3], normal(3, 3, 3, 5), normal(*shape) / 2, normal(*shape))
+
+
+def test_a_chain_of_concatenations():
+    def grown(x, w):
+        for _ in range(3):
+            x = jnp.concatenate([x, jnp.tanh(x[..., -4:] @ w)], -1)
+        return x
+
+    arguments = X, W[0, 0] / 4
+    assert_rewritten_alike(grown, *arguments)
+    found, wanted = (jax.jvp(fn, arguments, arguments) for fn in (for_cpu(grown), grown))
+    assert_all_close(found, wanted, 1e-5)
