@@ -159,7 +159,9 @@ class ClientAxis:
                     first = start(own) if carry is None else carry
                     return lax.fori_loop(0, here.sum(), body, first)
 
-                return self._map_shard(client, own, neighbours, active, carries)
+                if carries is None or self.chunk > 1:
+                    return self._map_shard(client, own, neighbours, active, carries)
+                return _in_place(client, own, neighbours, active, carries)
 
             def next_block(hop: Array, held: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
                 block = self._passed_on(held[0])
@@ -249,6 +251,18 @@ class ClientAxis:
             return jax.vmap(fn)(*stacks)
         batch = self.chunk if self.chunk > 1 else None
         return lax.map(lambda row: fn(*row), stacks, batch_size=batch)
+
+
+def _in_place(fn: Callable[..., Tree], *stacks: Tree) -> Tree:
+    """The last stack, with each row replaced by `fn(*rows)`. A map would fill a second stack."""
+
+    def replace(index: Array, last: Tree) -> Tree:
+        row = fn(*trees.take((*stacks[:-1], last), index))
+        return jax.tree.map(
+            partial(lax.dynamic_update_index_in_dim, index=index, axis=0), last, row
+        )
+
+    return lax.fori_loop(0, _length(stacks), replace, stacks[-1])
 
 
 def _length(stack: Tree) -> int:
