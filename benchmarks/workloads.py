@@ -157,7 +157,7 @@ def kernels(report: Report, scratch: Path) -> None:
     for model, size, theirs, least in [("mlp", 1200, [3], 2), ("cnn", 128, [1, 3], 1)]:
         ours, *others = _kernels(report, scratch, model, size, ["auto", *theirs])
         report.target(
-            f"Kernel, {model}: speed over neural-tangents' best", min(others) / ours, least
+            f"Kernel, {model}: speed over neural-tangents' best", min(others) / ours, least=least
         )
 
 

@@ -39,6 +39,12 @@ def multiplications(jaxpr):
     return sum(trips * of(eqn) for eqn, trips in named(jaxpr, "dot_general"))
 
 
+def working_bytes(compiled):
+    """What a program holds on one device, beside its arguments."""
+    sizes = compiled.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
 def held_bytes(experiment):
     """What one device holds during a round, by the compiler's analysis."""
     programs = Programs(experiment.method, experiment.federation(), 0)
@@ -50,10 +56,8 @@ def held_bytes(experiment):
         )
 
     state = jax.tree.map(placed, State(axis.replicated, axis.sharded, axis.replicated), state)
-    sizes = programs.compiled_step(state).memory_analysis()
     resting = sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves((state, programs.federation))
     )
-    fresh_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return resting + sizes.temp_size_in_bytes + fresh_outputs
+    return resting + working_bytes(programs.compiled_step(state))

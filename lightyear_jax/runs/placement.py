@@ -19,8 +19,7 @@ from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods.ntk_rule import KernelRound
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.methods.server_round import ServerRound
-from lightyear_jax.network.attacks import Attack
-from lightyear_jax.runs import devices
+from lightyear_jax.runs import devices, memory_needs
 from lightyear_jax.runs.sections import ComputeOptions
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
@@ -90,51 +89,14 @@ def _listed_if_large(method: Method, setting: Setting, arrays: ClientArrays) -> 
     return min(arrays, dataclasses.replace(arrays, listed=True), key=lambda one: one.nbytes)
 
 
-class _Needs(NamedTuple):
-    """Bytes on one device. A round first trains, and then judges and combines.
-
-    Attributes:
-      resting: the data and the state.
-      result: what one client's training leaves behind.
-      training: what it holds meanwhile.
-      combining: all clients' results, and the copies that are made of them.
-    """
-
-    resting: int
-    result: int
-    training: int
-    combining: int
-    clients: int
-
-    def peak(self, width: int, judging: int = 0) -> int:
-        """With `width` clients training side by side, and `judging` bytes to judge the results."""
-        results = self.clients * self.result
-        working = max(width * (self.training - self.result), judging)
-        return self.resting + max(results + working, self.combining)
-
-
-def _needs(method: Round[Rule], setting: Setting, arrays: ClientArrays, state: State) -> _Needs:
-    axis, dataset, rule = arrays.axis, arrays.dataset, method.rule
-    count, weights = int(axis.mesh.size), trees.nbytes(setting.trainer.model.shapes)
-    clients = axis.padded(rule.clients_at_once(setting)) // count
-    common = len(dataset.rows(Role.TEST)) + setting.shared_validation
-    resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
-    resting += trees.nbytes(state.shared) + common * dataset.row_bytes
-    own = {name: part for name, part in state.per_client.items() if name != "model"}
-    kept = trees.nbytes(own) // axis.padded(setting.clients)
-    copies = rule.working_copies(setting) * (1 if type(setting.attack) is Attack else 1.5)
-    combining = clients * kept + int(copies * weights / count)
-    return _Needs(resting, kept + weights, rule.client_memory(setting), combining, clients)
-
-
 def _plan_memory(
     method: Round[Rule], setting: Setting, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
     """How many clients and images a device works on at once, and the memory that it then takes."""
     axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, setting.trainer.model
     state = state_shapes(method, axis)
-    needs, local = _needs(method, setting, arrays, state), axis.padded(setting.clients)
-    local //= axis.mesh.size
+    needs = memory_needs.of_round(method, setting, arrays, state)
+    local = axis.padded(setting.clients) // axis.mesh.size
     room = (setting.memory - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
         chunk = -(-local // -(-local // max(1, room // needs.training)))

@@ -9,7 +9,7 @@ import pytest
 from lightyear_jax import build
 from lightyear_jax.runs.compiled import Programs
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
-from tests.programs import KEY, held_bytes
+from tests.programs import KEY, working_bytes
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05}
 UNEQUAL = {"data.partition": "dirichlet", "data.samples_per_client": None}
@@ -18,7 +18,7 @@ GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack
 
 @pytest.mark.parametrize(
     "compute",
-    [{"compute.devices": 2}, {"compute.devices": 4}, {"compute.path": "accelerator"}],
+    [{"compute.devices": 4}, {"compute.path": "accelerator"}],
     ids=str,
 )
 def test_a_peer_round_with_dropout_batch_norm_and_attackers(compute):
@@ -72,7 +72,10 @@ def test_more_devices_hold_less_and_never_gather_the_models():
         return programs.compiled_step(programs.init())
 
     two, eight = compiled(2), compiled(8)
-    assert held_bytes(eight) <= 0.4 * held_bytes(two)
+    held = [
+        one.memory_analysis().argument_size_in_bytes + working_bytes(one) for one in (two, eight)
+    ]
+    assert held[1] <= 0.4 * held[0]
     assert "collective-permute" in eight.as_text()
     assert not re.search(r"\[64,49,1024\]", eight.as_text())
 

@@ -1,4 +1,5 @@
 import csv
+import os
 import statistics
 
 import pytest
@@ -128,6 +129,19 @@ def test_two_shards_at_once_give_the_table_of_one_process(lightyear, sweep_file,
     assert (tmp_path / "two" / "table.csv").read_text() == (
         tmp_path / "one" / "table.csv"
     ).read_text()
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(("shard", "wanted"), [("0/1", None), ("0/2", "false")])
+def test_shards_leave_a_gpus_memory_to_each_other(
+    lightyear, sweep_file, tmp_path, monkeypatch, shard, wanted
+):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
+    lightyear(
+        "sweep", sweep_file("[grid]\nseed = [0]"), "--out", tmp_path / "out", "--shard", shard
+    )
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == wanted
 
 
 @pytest.mark.parametrize(
