@@ -99,4 +99,5 @@ class _Rewriter:
         convolution, operands = self._sole_origin(centring.invars[0])
         if not operands or convolution.primitive is not lax.conv_general_dilated_p:
             return None
-        return stems.pooled_normalised(convolution, pool, *operands, centred[1], terms[1])
+        x, w = operands
+        return stems.pooled_normalised(convolution, pool, x, w, centred[1], terms[1])

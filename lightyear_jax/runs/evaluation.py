@@ -104,7 +104,7 @@ def _scores(
         )
         return [
             metrics.combine(names, trees.take(rows, start + jnp.arange(part.capacity)), part)
-            for start, part in [(0, test), (test.size, validation)]
+            for start, part in [(jnp.zeros_like(test.size), test), (test.size, validation)]
         ]
 
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:

@@ -47,7 +47,7 @@ def test_a_memory_budget_sets_the_chunk():
         return build(TINY | settings, data=small_images())[1].axis.chunk
 
     assert chunk(None) == 5
-    assert 1 < chunk(0.0006) < 5
+    assert 1 < chunk(0.0004) < 5
 
 
 @pytest.mark.parametrize("name", ["lightyear_guarded", "fedvg", "ntk_dfl"])

@@ -8,6 +8,8 @@ import pytest
 
 from lightyear_jax import InputError, build
 from lightyear_jax.core import host
+from lightyear_jax.runs import config, inputs
+from lightyear_jax.runs.experiment import prepare
 from tests.helpers import TINY, assert_close, finish, run_tiny, small_images
 
 UNSET = TINY | {"compute.devices": None}
@@ -35,8 +37,9 @@ def test_of_eight_devices_a_run_takes_those_it_can_keep_busy(settings, devices):
 @pytest.mark.parametrize("memory", [None, 1])
 def test_a_run_too_large_for_every_core_takes_fewer(monkeypatch, memory):
     settings = {"train.batch_size": 4096, "compute.memory": memory}
-    one_client = 4096 * 4 * (49 + 5 * (16 + 10))  # bytes of activations
-    monkeypatch.setattr(host, "memory_bytes", lambda: int(2.5 * one_client))
+    on_two = config.load(TINY | settings | {"compute.devices": 2}, data=small_images())
+    one_device = prepare(inputs.load(on_two)).footprint.device  # nearly all of it is the batch
+    monkeypatch.setattr(host, "memory_bytes", lambda: int(2.5 * one_device))
     assert devices_of(settings) == 2
     if memory is None:
         with pytest.raises(InputError, match="needs about"):
