@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _dispatch(arguments, later)
         except InputError as error:
             return _fail(f"error: {error}", 2)
+        except MemoryError:
+            return _fail("error: out of memory. Use less data or fewer clients.", 2)
         except KeyboardInterrupt:
             return _fail("Stopped. The same command resumes.", 130)
         except BrokenPipeError:  # such as `lightyear list | head`
@@ -53,7 +55,7 @@ def _dispatch(arguments: argparse.Namespace, later: list[str]) -> int:
         report(arguments.folder, arguments.metric, arguments.target, *layout)
         return 0
     words = [*arguments.words, *later]
-    names_file = words and ("=" not in words[0] or Path(words[0]).is_file())
+    names_file = words and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
     file, overrides = (words[0], words[1:]) if names_file else (None, words)
     if arguments.command == "check":
         return commands.check(file, overrides)

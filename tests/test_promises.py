@@ -31,7 +31,7 @@ MACHINERY = {
 def arguments(function):
     """A line an argument, so that adding one breaks no line."""
     for place, one in enumerate(inspect.signature(function).parameters.values()):
-        where = "" if one.kind is one.KEYWORD_ONLY else f"{place}:"
+        where = "" if one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) else f"{place}:"
         yield where + one.name + ("" if one.default is one.empty else f"={one.default!r}")
 
 

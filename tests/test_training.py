@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import scipy.stats
 from scipy.special import softmax
 
 from lightyear_jax.core.samples import Samples
+from lightyear_jax.data.dataset import IGNORED
 from lightyear_jax.training import losses, metrics
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
@@ -50,6 +52,50 @@ def test_dice_is_per_image_over_the_foreground_classes():
     given = np.array([[[1, 1, 2, 0]], [[0, 0, 0, 0]], [[1, 0, 0, 0]]])
     true = np.array([[[1, 0, 2, 2]], [[0, 0, 0, 0]], [[0, 0, 0, 0]]])
     assert score("dice", np.eye(3)[given], true) == pytest.approx((2 / 3 + 1 + 0) / 3)
+
+
+def test_one_class_has_no_balanced_accuracy():
+    assert np.isnan(score("balanced_accuracy", np.eye(2)[[1, 1]], [1, 1]))
+    data = {"x": np.arange(40)[:, None], "y": np.arange(40) // 30, "site": np.arange(40) // 20}
+    settings = {"data.clients": None, "data.partition": None, "data.split": [1, 0, 1]}
+    summary = run_tiny(
+        settings | {"eval.metric": "balanced_accuracy", "method.name": "local"}, data=data
+    ).summary
+    assert summary["per_client"] == [None, summary["honest_mean"]]
+    assert "two classes" in summary["null_reasons"]["per_client"]
+
+
+@pytest.mark.parametrize("name", ["accuracy", "dice", "balanced_accuracy"])
+def test_ignored_pixels_and_images_are_not_scored(name):
+    rng = np.random.default_rng(0)
+    logits, y = rng.normal(size=(4, 5, 6, 3)), rng.integers(3, size=(4, 5, 6))
+    y[3] = y[:, :, 4:] = IGNORED
+    assert score(name, logits, y) == pytest.approx(score(name, logits[:3, :, :4], y[:3, :, :4]))
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "focal", "dice"])
+def test_ignored_pixels_are_out_of_the_loss(name):
+    rng = np.random.default_rng(0)
+    logits, y = rng.normal(size=(2, 5, 6, 3)), rng.integers(3, size=(2, 5, 6))
+    y[1] = y[:, :, 4:] = IGNORED
+    loss = partial(
+        losses.per_image, class_weights=jax.numpy.arange(1, 4), options=TrainOptions(loss=name)
+    )
+    np.testing.assert_allclose(loss(logits, y), [*loss(logits[:1, :, :4], y[:1, :, :4]), 0], 1e-6)
+    assert not jax.grad(lambda logits: loss(logits, y).sum())(logits)[y == IGNORED].any()
+
+
+def test_a_run_learns_around_ignored_pixels():
+    data = discs()
+    y = np.where(np.random.default_rng(0).random(data["y"].shape) < 0.4, -1, np.int8(data["y"]))
+    settings = {"data.clients": 2, "data.ignore": [-1], "train.lr": 0.3}
+    settings |= {
+        "train.class_weights": "balanced",
+        "method.score": "calibration",
+        "train.epochs": 5,
+    }
+    result = run_tiny(settings, data=data | {"y": y}, model=nn.Dense(2))
+    assert (result.classes, result.summary["honest_mean"]) == (["0", "1"], 1)
 
 
 def test_losses():

@@ -1,6 +1,7 @@
 """What this machine offers: a cache folder, cores, memory, and safe access to files."""
 
-import codecs
+import contextlib
+import io
 import json
 import os
 import sys
@@ -20,12 +21,13 @@ def cache_folder() -> Path:
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or its container's limit if that is lower."""
-    total = int(psutil.virtual_memory().total)
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return total
+    """The machine's memory, or its container's or this process's limit if that is lower."""
+    limits = [int(psutil.virtual_memory().total)]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if sys.platform == "linux":
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
 
 
 def cores() -> int:
@@ -47,18 +49,19 @@ def require_memory(needed: int, what: str, remedies: str) -> None:
         )
 
 
+def decode(raw: bytes) -> str:
+    """Text as editors and spreadsheets save it: UTF-8 or UTF-16 by its BOM, or UTF-8, or ANSI."""
+    from bs4 import UnicodeDammit  # slow to import
+
+    encodings = ["utf-8", "windows-1252", "latin-1"]
+    return UnicodeDammit(raw, user_encodings=encodings).unicode_markup or "" if raw else ""
+
+
 def read_text(path: Path) -> str:
-    """A user's text file, as editors and spreadsheets save it: with a BOM, UTF-16 or ANSI."""
     try:
-        raw = path.read_bytes()
+        return io.StringIO(decode(path.read_bytes()), newline=None).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Correct the path.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -66,6 +69,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is not valid JSON: {error}. Correct that place.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} is nested too deeply, or has a huge number. Mend it.") from None
 
 
 def read_index_lists(path: Path, bound: int | None, meaning: str) -> list[list[int]]:

@@ -27,17 +27,21 @@ class Options(struct.PyTreeNode):
         return set()
 
 
-def option(default: Any, help: str, *, traced: bool | None = None, **limits: float) -> Any:
+def option(
+    default: Any, help: str, *, traced: bool | None = None, added: bool = False, **limits: float
+) -> Any:
     """Declare an option.
 
     Args:
       default: its value when unset.
       help: a phrase for `lightyear list` and for error messages.
       traced: whether compiled code takes it as an argument; by default, if it is a float.
+      added: whether runs were stored before it existed. At its default it is then no part of a
+        run's identity, so that they still resume. That holds anyway for a default of None.
       **limits: any of `gt`, `ge`, `lt` and `le`, applied to each number in the value.
     """
     traced = isinstance(default, float) if traced is None else traced
-    metadata = {"help": help, "limits": limits}
+    metadata = {"help": help, "limits": limits, "added": added}
     return struct.field(default=default, pytree_node=traced, metadata=metadata)
 
 
@@ -51,6 +55,12 @@ def values_of(options: Any) -> dict[str, Any]:
     """Every option that is set, as `parse` would take it back."""
     values = {name: getattr(options, name) for name in declared(type(options))}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def neutral(cls: type, values: Mapping[str, Any]) -> set[str]:
+    """The added options whose `values` are their defaults."""
+    added = {name: field for name, field in declared(cls).items() if field.metadata.get("added")}
+    return {name for name, field in added.items() if values.get(name) == field.default}
 
 
 def parse(cls: type[T], values: Mapping[str, Any], section: str) -> T:

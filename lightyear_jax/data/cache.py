@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,14 @@ from lightyear_jax.core.errors import warn
 from lightyear_jax.data.dataset import Dataset
 
 _ARRAYS = ("x", "y", "role", "site", "patient")
-_LAYOUT = 1  # raise it whenever decoding changes
+_LAYOUT = 2  # raise it whenever decoding changes
 
 
 def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) -> Dataset:
-    """`decode()`, or its stored result if `files` and `settings` are as they were."""
+    """`decode()`, or its stored result if `files` and `settings` are as they were.
+
+    Its warnings are stored too, and given each time.
+    """
     digest = hashlib.sha256(repr((_LAYOUT, settings)).encode())
     for file in files:
         status = file.stat()
@@ -29,12 +33,16 @@ def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) 
         return _read(folder)
     except (OSError, ValueError, KeyError, EOFError):
         shutil.rmtree(folder, ignore_errors=True)
-    dataset = decode()
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as given:
+        dataset = decode()
+    notes = list(dict.fromkeys(str(one.message) for one in given if one.category is UserWarning))
     try:
-        _write(folder, dataset)
+        _write(folder, dataset, notes)
         return _read(folder)
     except OSError as error:
         warn(f"Cannot cache the decoded images ({error}). Set LIGHTYEAR_CACHE to another folder.")
+        for note in notes:
+            warn(note)
         return dataset
 
 
@@ -45,10 +53,12 @@ def _read(folder: Path) -> Dataset:
     vars(dataset)["digest"] = index["digest"]  # hashing again would read every pixel
     if (folder / "strata.npy").exists():  # and finding these again would read every mask
         vars(dataset)["strata"] = np.load(folder / "strata.npy")
+    for note in index["warnings"]:
+        warn(note)
     return dataset
 
 
-def _write(folder: Path, dataset: Dataset) -> None:
+def _write(folder: Path, dataset: Dataset, notes: list[str]) -> None:
     partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
     partial.mkdir(parents=True)
     try:
@@ -56,7 +66,9 @@ def _write(folder: Path, dataset: Dataset) -> None:
         for name in [*names, "strata"]:
             np.save(partial / f"{name}.npy", getattr(dataset, name))
         index = {key: getattr(dataset, key) for key in ("classes", "sites", "digest")}
-        (partial / "index.json").write_text(json.dumps({**index, "arrays": names}))
+        (partial / "index.json").write_text(
+            json.dumps({**index, "arrays": names, "warnings": notes})
+        )
         if not folder.exists():  # another process may have finished first
             partial.rename(folder)
     finally:

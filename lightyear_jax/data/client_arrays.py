@@ -132,8 +132,10 @@ class ClientArrays:
         if self.class_weights != "balanced":
             return np.array(self.class_weights)
         labels = self.dataset.y[self.assignment.train[client]].ravel()
+        labels = labels[labels < len(self.dataset.classes)]
         counts = np.bincount(labels, minlength=len(self.dataset.classes))
-        return np.where(counts, len(labels) / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
+        present = max(1, int(np.count_nonzero(counts)))
+        return np.where(counts, len(labels) / present / np.maximum(counts, 1), 1)
 
 
 def place(array: Rows, sharding: Sharding) -> jax.Array:

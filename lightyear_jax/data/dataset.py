@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import warn
 
 Rows: TypeAlias = NDArray[Any]
 
 MAX_CLASSES = 100_000
 MAX_MASK_CLASSES = 200
+IGNORED = 255
+"""In a mask, a pixel that no loss or score counts."""
 SHRINK = "Lower data.size, set data.channels = 1, list fewer images, or use a larger machine."
 
 
@@ -68,11 +70,18 @@ class Dataset:
         return np.flatnonzero(self.role == role)
 
     @cached_property
+    def client_sites(self) -> list[int]:
+        """The sites with images to train on. The others only score the global model."""
+        if self.site is None:
+            return []
+        return np.unique(self.site[self.role == Role.TRAIN]).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
     def strata(self) -> Rows:
         """What partitions skew by: the label, or for masks the quartile of foreground area."""
         if not self.segmentation:
             return self.y
-        area = np.count_nonzero(self.y, axis=(1, 2))
+        area = np.count_nonzero((self.y > 0) & (self.y != IGNORED), axis=(1, 2))
         return np.searchsorted(np.quantile(area, [0.25, 0.5, 0.75]), area)  # type: ignore[no-any-return]
 
     @cached_property
@@ -84,10 +93,17 @@ class Dataset:
 
 
 def encode(names: Sequence[Any] | Rows) -> tuple[Rows, tuple[str, ...]]:
-    """Codes for `names`, in natural order, and the name of each code. 007, 7 and 7.0 are one."""
+    """Codes for `names`, in natural order, and the name of each code.
+
+    007, 7 and 7.0 are one, and so are Benign and benign. Single letters keep their case.
+    """
     written, inverse = np.unique(np.asarray(names).astype(str), return_inverse=True)
     plain = (unicodedata.normalize("NFKC", name).strip() for name in written)
     tidy = [re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", name) for name in plain]
+    spellings: dict[str, str] = {}
+    tidy = [spellings.setdefault(name.casefold() if name[1:] else name, name) for name in tidy]
+    if twins := [name for name in spellings if name.isupper() and name.lower() in spellings]:
+        warn(f"{twins[0]} and {twins[0].lower()} count as two names. If they are one, match them.")
     ordered = sorted(set(tidy), key=natural_order)
     codes = {name: code for code, name in enumerate(ordered)}
     return np.array([codes[name] for name in tidy], np.int32)[inverse], tuple(ordered)
@@ -96,17 +112,3 @@ def encode(names: Sequence[Any] | Rows) -> tuple[Rows, tuple[str, ...]]:
 def natural_order(name: str) -> tuple[list[Any], str]:
     parts = re.split(r"([0-9]+)", name.casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
-
-
-def encode_masks(masks: Rows, threshold: float | None, origin: str) -> tuple[Rows, tuple[str, ...]]:
-    """Masks of class indices: a class for each value that occurs, so 0 and 255 become 0 and 1."""
-    if threshold is not None:
-        return (masks > threshold).astype(np.uint8), ("background", "foreground")
-    values = np.unique(masks)
-    if len(values) > MAX_MASK_CLASSES or np.any(values != np.round(values)) or values[0] < 0:
-        raise InputError(
-            f"The masks of {origin} hold {len(values)} values from {values[0]} to {values[-1]}, "
-            "which are not class indices. For grey or blurred masks, set data.mask_threshold."
-        )
-    codes = np.stack([np.searchsorted(values, mask).astype(np.uint8) for mask in masks])
-    return codes, tuple(str(int(value)) for value in values)

@@ -1,22 +1,28 @@
-"""Folders of images: `[site/]class/image`, or `[site/]images/F` beside `masks/F`."""
+"""Folders of images, as `[site/]class/image` or beside their masks."""
 
 import os
-import re
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.data import mask_layouts
 from lightyear_jax.data.dataset import ROLE_NAMES, Role, natural_order
-from lightyear_jax.data.image_files import SUFFIXES, Entry
+from lightyear_jax.data.image_files import Entry
+from lightyear_jax.data.pictures import SUFFIXES
 
-_MASK_FOLDERS = ("masks", "labels")
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _LAYOUTS = "Use class/image, site/class/image, or [site/]images/F beside masks/F."
+_DEEPEST = 40
 
 
 def entries(root: Path) -> list[Entry]:
     files = _images_under(root)
-    masks = [file for file in files if file.parent.name.lower() in _MASK_FOLDERS]
-    found = _with_masks(root, files, masks) if masks else [_labelled(root, f) for f in files]
+    found = []
+    for image, mask, folders in mask_layouts.pairs(root, files):
+        levels, role = _without_split(folders)
+        found.append(Entry(image, str(root), mask=mask, site="/".join(levels) or None, role=role))
+    found = found or _labelled(root, files)
     for entry in found:
         if (entry.site is None) != (found[0].site is None):
             raise InputError(
@@ -34,6 +40,7 @@ def _images_under(root: Path) -> list[Path]:
 
     images, others = [], []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        _check_descent(root, Path(folder))
         subfolders[:] = filter(visible, subfolders)
         for path in (Path(folder, name) for name in names if visible(name)):
             if path.suffix.lower() in SUFFIXES:
@@ -47,38 +54,43 @@ def _images_under(root: Path) -> list[Path]:
     return sorted(images, key=lambda path: natural_order(path.as_posix()))
 
 
-def _levels(root: Path, folder: Path) -> tuple[list[str], Role]:
-    """The names of the folders down to `folder`, but for one that names a split."""
-    names = folder.relative_to(root).parts
+def _check_descent(root: Path, folder: Path) -> None:
+    depth = len(folder.parts) - len(root.parts)
+    if depth > _DEEPEST:
+        raise InputError(f"{root} has folders over {_DEEPEST} deep. {_LAYOUTS}")
+    if folder.is_symlink() and any(
+        above.resolve().is_relative_to(folder.resolve()) for above in folder.parents[:depth]
+    ):
+        raise InputError(f"{folder} links to a folder that holds it, which never ends. Remove it.")
+
+
+def _without_split(names: Sequence[str]) -> tuple[list[str], Role]:
+    """The names of folders but for one that names a split, and that split."""
     roles = [ROLE_NAMES[name.lower()] for name in names if name.lower() in ROLE_NAMES]
     return [name for name in names if name.lower() not in ROLE_NAMES], (*roles, Role.TRAIN)[0]
 
 
-def _labelled(root: Path, image: Path) -> Entry:
-    folder = image.parent
-    nested = folder.name.lower() == "images" and folder != root
-    levels, role = _levels(root, folder.parent if nested else folder)
-    if len(levels) not in (1, 2):
-        raise InputError(f"Cannot tell the class of {image}. {_LAYOUTS}")
-    site = levels[0] if len(levels) == 2 else None
-    return Entry(image, str(root), label=levels[-1], site=site, role=role)
-
-
-def _with_masks(root: Path, files: list[Path], masks: list[Path]) -> list[Entry]:
-    def key(file: Path) -> tuple[Path, str]:
-        return file.parent.parent, re.sub(r"[_-](mask|seg|segmentation)$", "", file.stem)
-
-    unmatched: dict[tuple[Path, str], Path] = {}
-    for mask in masks:
-        if unmatched.setdefault(key(mask), mask) != mask:
-            raise InputError(f"{unmatched[key(mask)]} and {mask} mask one image. Keep one.")
+def _labelled(root: Path, images: list[Path]) -> list[Entry]:
+    beside = defaultdict(set)
+    for folder in {image.parent for image in images} - {root}:
+        beside[folder.parent].add(folder.name.lower())
+    # Beside classes and no other split, `valid` is a class, as in valid/ and invalid/.
+    valid_is_a_class = any(
+        names & ROLE_NAMES.keys() == {"valid"} != names and parent not in {i.parent for i in images}
+        for parent, names in beside.items()
+        if "valid" in names
+    )
     found = []
-    for image in (file for file in files if file.parent.name.lower() not in _MASK_FOLDERS):
-        if key(image) not in unmatched:
-            raise InputError(f"{image} has no mask of its name. Add one, or remove the image.")
-        levels, role = _levels(root, image.parent.parent)
-        site = "/".join(levels) or None
-        found.append(Entry(image, str(root), mask=unmatched.pop(key(image)), site=site, role=role))
-    for mask in unmatched.values():
-        raise InputError(f"{mask} has no image of its name. Add one, or remove the mask.")
+    for image in images:
+        names = image.parent.relative_to(root).parts
+        names = names[:-1] if names and names[-1].lower() == "images" else names
+        levels, role = _without_split(names)
+        if valid_is_a_class and names and names[-1].lower() == "valid":
+            levels, role = _without_split(names[:-1])
+            levels.append(names[-1])
+        if len(levels) not in (1, 2):
+            raise InputError(f"Cannot tell the class of {image}. {_LAYOUTS}")
+        site = levels[0] if len(levels) == 2 else None
+        found.append(Entry(image, str(root), label=levels[-1], site=site, role=role))
+    mask_layouts.warn_of_unpaired(found)
     return found

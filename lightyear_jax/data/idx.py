@@ -12,6 +12,7 @@ from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.arrays import from_arrays
 from lightyear_jax.data.dataset import SHRINK, Dataset, Rows
+from lightyear_jax.data.options import DataOptions
 
 _TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-\w+(\.gz)?$")
@@ -31,8 +32,9 @@ def files_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def read_folder(folder: Path) -> Dataset:
-    return from_arrays({key: read(path) for key, path in files_in(folder).items()}, str(folder))
+def read_folder(folder: Path, options: DataOptions) -> Dataset:
+    arrays = {key: read(path) for key, path in files_in(folder).items()}
+    return from_arrays(arrays, str(folder), options)
 
 
 def read(path: Path) -> Rows:

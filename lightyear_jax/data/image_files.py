@@ -3,27 +3,24 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from lightyear_jax.core import progress
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import cache, pixels
-from lightyear_jax.data.dataset import Dataset, Role, Rows, encode, encode_masks
-from lightyear_jax.data.options import MAX_SIDE, DataOptions
+from lightyear_jax.data import cache, mask_files, masks, pictures, pixels
+from lightyear_jax.data.dataset import Dataset, Role, Rows, encode
+from lightyear_jax.data.mask_files import MaskFile
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.pictures import Header, Picture
 
 T = TypeVar("T")
-
-SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm", ".gif")
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM", "GIF")
-_GREY = {"1": "u1", "L": "u1", "LA": "u1", "I;16": "u2", "I;16B": "u2", "I": "f4", "F": "f4"}
 
 
 @dataclass(frozen=True)
@@ -45,26 +42,41 @@ def load(entries: Sequence[Entry], options: DataOptions, origin: str) -> Dataset
         if not file.is_file():
             raise InputError(f"{entry.place}: there is no file {file}. Correct the path.")
     facts = [(entry.label, entry.site, entry.patient, int(entry.role)) for entry in entries]
-    settings = (facts, options.image_size, options.channels, options.mask_threshold)
-    return cache.cached((f for f, _ in files), settings, lambda: _decode(entries, options, origin))
+
+    def decode() -> Dataset:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return _decode(entries, options, origin)
+
+    return cache.cached((file for file, _ in files), (facts, options.reading), decode)
 
 
 def _decode(entries: Sequence[Entry], options: DataOptions, origin: str) -> Dataset:
-    headers = Counter(_each(_header, entries, "Reading image sizes"))
-    shape, dtype = _common_form(headers, options)
+    headers = _each(lambda e: pictures.header(e.image, e.place), entries, "Reading image sizes")
+    shape, kinds = _common_shape(headers, options), np.array([header.kind for header in headers])
+    dtype = np.result_type(*("f4" if kind == "i4" else kind for kind in set(kinds.tolist())))
     x = pixels.allocate(len(entries), shape, dtype)
+    unturned: list[Path] = []
 
-    def decode(row: int) -> Rows | None:
+    def decode(row: int) -> MaskFile | None:
         entry = entries[row]
-        image = _read_image(entry)
-        x[row] = pixels.conform(image, shape, dtype)
-        return None if entry.mask is None else _read_mask(entry, entry.mask, image, shape[:2])
+        picture = pictures.read(entry.image, entry.place)
+        x[row] = pixels.conform(picture.pixels, shape, dtype)
+        if entry.mask is None:
+            return None
+        mask = _mask_of(entry, entry.mask, picture, unturned)
+        return MaskFile.of(str(entry.mask), mask.image, mask.stored, shape[:2])
 
-    masks = _each(decode, range(len(entries)), "Decoding images")
-    if entries[0].mask is None:
-        y, classes = encode([entry.label for entry in entries])
+    files = [file for file in _each(decode, range(len(entries)), "Decoding images") if file]
+    _match_scales(x, kinds, entries)
+    if unturned:
+        warn(
+            f"{len(unturned)} masks, such as {min(unturned)}, lack their image's EXIF rotation. "
+            "They are taken as drawn on the upright image. If not, strip the images' EXIF."
+        )
+    if files:
+        y, classes = masks.encode(mask_files.settle(files, options), options, origin)
     else:
-        y, classes = encode_masks(np.array(masks), options.mask_threshold, origin)
+        y, classes = encode([entry.label for entry in entries])
     site, sites = encode([e.site for e in entries]) if entries[0].site else (None, ())
     patient = encode([entry.patient for entry in entries])[0] if entries[0].patient else None
     roles = np.array([entry.role for entry in entries], np.int8)
@@ -81,66 +93,65 @@ def _each(fn: Callable[[Any], T], items: Sequence[Any], label: str) -> list[T]:
     return results
 
 
-@contextmanager
-def _opened(path: Path, place: str) -> Iterator[Image.Image]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path, formats=_FORMATS)
-        with image:
-            if max(image.size) > MAX_SIDE:
-                raise ValueError(f"a side of {max(image.size):,} is over the limit, {MAX_SIDE:,}")
-            if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
-                raise ValueError("it holds several frames, where one is needed")
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{place}: cannot read {path} ({error}). Replace or remove it.") from None
-
-
-def _header(entry: Entry) -> tuple[tuple[int, int], str]:
-    with _opened(entry.image, entry.place) as image:
-        return (image.height, image.width), image.mode
-
-
-def _common_form(
-    headers: Counter[tuple[tuple[int, int], str]], options: DataOptions
-) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    modes = {mode for _, mode in headers}
-    sizes: Counter[tuple[int, int]] = Counter()
-    for (size, _), count in headers.items():
-        sizes[size] += count
+def _common_shape(headers: Sequence[Header], options: DataOptions) -> tuple[int, ...]:
+    sizes = Counter(header.size for header in headers)
     height, width = options.image_size or sizes.most_common(1)[0][0]
     if len(sizes) > 1 and options.size is None:
         warn(
             f"The images come in {len(sizes)} sizes, so all are resized to the most common, "
             f"{height}×{width}. Set data.size to choose."
         )
-    channels = options.channels or (1 if modes <= _GREY.keys() else 3)
-    return (height, width, channels), np.result_type(*(_GREY.get(mode, "u1") for mode in modes))
+    return height, width, options.channels or (1 if all(h.is_grey for h in headers) else 3)
 
 
-def _read_image(entry: Entry) -> Rows:
-    with _opened(entry.image, entry.place) as stored:
-        image = ImageOps.exif_transpose(stored)
-        dtype = _GREY.get(image.mode, "u1")
-        if dtype == "u1":
-            image = image.convert("L" if image.mode in _GREY else "RGB")
-        array = np.atleast_3d(np.asarray(image, dtype))
-        if not np.isfinite(array).all():
-            raise ValueError("it has a NaN or infinite pixel")
-    return array
-
-
-def _read_mask(entry: Entry, path: Path, image: Rows, size: tuple[int, ...]) -> Rows:
-    with _opened(path, entry.place) as stored:
-        mask = np.atleast_3d(ImageOps.exif_transpose(stored))  # type: ignore[call-overload]
-        if not np.isfinite(mask).all():
-            raise ValueError("it has a NaN or infinite pixel")
-    if mask.shape[:2] != image.shape[:2]:
+def _mask_of(entry: Entry, path: Path, picture: Picture, unturned: list[Path]) -> Picture:
+    """The upright mask. `unturned` gains it if its size cannot tell which way up it was drawn."""
+    mask, size = pictures.read(path, entry.place), picture.stored.shape[:2]
+    if picture.orientation != mask.orientation == 1:
+        if picture.orientation < 5 or size[0] == size[1]:
+            unturned.append(path)
+        elif mask.stored.shape[:2] == size[::-1]:
+            mask = pictures.read(path, entry.place, picture.orientation)
+    if mask.stored.shape[:2] != size:
         raise InputError(
-            f"{entry.place}: the mask {path} is {mask.shape[0]}×{mask.shape[1]}, but its image is "
-            f"{image.shape[0]}×{image.shape[1]}. Give a mask of the image's size."
+            f"{entry.place}: the mask {path} is {mask.image.height}×{mask.image.width}, but its "
+            f"image is {size[0]}×{size[1]}. Give a mask of the image's size."
         )
-    if mask.shape[2] > 2 and np.any(mask[..., :3] != mask[..., :1]):  # a class for each colour
-        return pixels.resize_mask(mask[..., :3] @ np.array([65536, 256, 1], np.int32), size)
-    return pixels.resize_mask(mask[..., 0] * np.uint8(1), size)
+    return mask
+
+
+def _match_scales(x: Rows, kinds: Rows, entries: Sequence[Entry]) -> None:
+    """Give white one value in `x`, whose rows came from files of several `kinds` of number."""
+    lows, peaks = x.min(axis=(1, 2, 3)), x.max(axis=(1, 2, 3))
+
+    def example(rows: Rows) -> Path:
+        return entries[int(rows.argmax())].image
+
+    unit, large = (kinds == "f4") & (peaks > 0) & (peaks <= 1), (kinds == "f4") & (peaks > 127)
+    if unit.any() and large.any():
+        warn(
+            f"{example(unit)} holds floats up to 1, and {example(large)} far larger ones. They are "
+            "used as they are. If their scales differ, save them on one."
+        )
+    if len(set(kinds)) == 1:
+        return
+    if (deep := kinds == "u2").any() and peaks[deep].max() < 2**14:
+        warn(
+            f"16-bit images such as {example(deep)} reach only {peaks[deep].max():.0f} of 65,535, "
+            "so they are far darker than the others. If they hold 10 to 14 bits, scale them up."
+        )
+    if x.dtype.kind != "f":
+        return
+    whites = {"u1": 255, "u2": 65535}
+    for kind in sorted({"f4", "i4"} & set(kinds), reverse=True):
+        rows = kinds == kind
+        white = pixels.white_of(lows[rows].min(), peaks[rows].max())
+        if white is None:
+            raise InputError(
+                f"Images such as {example(rows)} hold {lows[rows].min():g} to "
+                f"{peaks[rows].max():g}, so they have no white to match with {example(~rows)}'s. "
+                "Save all images on one scale."
+            )
+        whites[kind] = common = white
+    for row, kind in zip(x, kinds, strict=True):
+        row *= np.float32(common / whites[kind])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.data import cache
 from lightyear_jax.data.arrays import from_arrays
 from lightyear_jax.data.dataset import ROLE_NAMES, SHRINK, Dataset, Role, Rows, natural_order
+from lightyear_jax.data.options import DataOptions
 
 _LAYOUT = "Give LEAF's users, num_samples and user_data, with an x and a y for each user."
 
@@ -25,12 +27,23 @@ def files_in(source: Path) -> list[tuple[Path, Role]]:
     return sorted(found, key=lambda item: (item[1], natural_order(item[0].name)))
 
 
-def read(source: Path, client: str) -> Dataset:
+def find(folder: Path) -> Path | None:
+    """The folder of LEAF's files. Its scripts leave them under data/, beside the raw images."""
+    for place in (folder, folder / "data", folder / "all_data", folder / "data" / "all_data"):
+        if place.is_dir() and (files := files_in(place)):
+            with files[0][0].open("rb") as file:
+                if re.search(rb'"(users|num_samples|user_data)"\s*:', file.read(4096)):
+                    return place
+    return None
+
+
+def read(source: Path, options: DataOptions) -> Dataset:
     files = files_in(source)
-    return cache.cached((file for file, _ in files), client, lambda: _decode(files, client, source))
+    paths = (file for file, _ in files)
+    return cache.cached(paths, options.reading, lambda: _decode(files, options, source))
 
 
-def _decode(files: list[tuple[Path, Role]], client: str, source: Path) -> Dataset:
+def _decode(files: list[tuple[Path, Role]], options: DataOptions, source: Path) -> Dataset:
     largest = max(file.stat().st_size for file, _ in files)
     host.require_memory(8 * largest, f"Parsing the largest file of {source}", SHRINK)
     images, labels, sites, roles = [], [], [], []
@@ -40,14 +53,16 @@ def _decode(files: list[tuple[Path, Role]], client: str, source: Path) -> Datase
                 images.append(x)
                 labels.append(y)
                 # LEAF's splits of all_data_3 are called all_data_3_niid_0_keep_0_train_9.
-                sites += [user if client == "user" else file.stem.split("_niid")[0]] * len(y)
+                site = user if options.leaf_client == "user" else file.stem.split("_niid")[0]
+                sites += [site] * len(y)
                 roles += [role] * len(y)
     if len({x.shape[1:] for x in images}) != 1:
         raise InputError(f"{source} holds no images, or images of several sizes. Give one size.")
     if any(x.dtype != np.uint8 for x in images):
         images = [x / np.float32(255) if x.dtype == np.uint8 else x for x in images]
     arrays = {"x": np.concatenate(images), "y": np.concatenate(labels), "site": sites}
-    return dataclasses.replace(from_arrays(arrays, str(source)), role=np.array(roles, np.int8))
+    dataset = from_arrays(arrays, str(source), options)
+    return dataclasses.replace(dataset, role=np.array(roles, np.int8))
 
 
 def _users(file: Path) -> list[tuple[str, Rows, Rows]]:

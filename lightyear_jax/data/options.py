@@ -35,6 +35,15 @@ class DataOptions(Options):
     )
     channels: Literal[1, 3] | None = option(None, "convert images to grey or to RGB")
     mask_threshold: float | None = option(None, "mask values above this are foreground", ge=0)
+    classes: tuple[float | str, ...] | None = option(
+        None, "the labels, or the masks' values or colours, in order; others go to the nearest"
+    )
+    ignore: tuple[float | str, ...] | None = option(
+        None, "mask values or colours that no loss or score counts"
+    )
+    axes: Literal["hwc", "chw"] | None = option(
+        None, "whether arrays have their channels last or first; unset: by their shape"
+    )
     leaf_client: Literal["user", "file"] = option("user", "what a client is in LEAF data")
     mean: float | tuple[float, ...] | None = option(
         None, "pixel mean, on a scale of 0 to 1; unset: the training data's"
@@ -44,6 +53,12 @@ class DataOptions(Options):
     @property
     def image_size(self) -> tuple[int, int] | None:
         return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    @property
+    def reading(self) -> tuple[object, ...]:
+        """All that decides what a source is read as."""
+        masks = (self.mask_threshold, self.classes, self.ignore)
+        return (self.image_size, self.channels, *masks, self.axes, self.leaf_client)
 
     @property
     def unused(self) -> set[str]:

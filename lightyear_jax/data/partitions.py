@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
+from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.options import DataOptions
@@ -49,6 +50,11 @@ def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> lis
     """Each client takes ⌊n q_c⌋ images of class c from the whole set, for its own q ~ Dir(α)."""
     size = options.samples_per_client or max(1, len(labels) // options.clients)
     _require(len(labels), 1, size, "data.samples_per_client")
+    # Each index is held in several lists and on the devices.
+    what = f"Listing {size:,} samples for each of {options.clients:,} clients"
+    host.require_memory(
+        28 * size * options.clients, what, "Lower data.clients or data.samples_per_client."
+    )
     pools = _by_class(labels)
     mixes = rng.dirichlet(np.full(len(pools), options.alpha), options.clients)
     counts = np.minimum((size * mixes).astype(int), [len(pool) for pool in pools])

@@ -66,6 +66,17 @@ def allocate(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
     return np.empty((count, *shape), dtype)
 
 
-def full_scale(dtype: np.dtype[Any]) -> int:
-    """The value of white."""
-    return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
+def white_of(low: float, peak: float) -> int | None:
+    """The value of white in floats of this range, if it is 0–1, 0–255 or 0–65,535."""
+    for white, least in ((1, 0), (255, 16), (65535, 2**14)):
+        if low >= -white / 16 and least <= peak <= 1.25 * white:  # resampling overshoots
+            return white
+    return None
+
+
+def white(x: Rows) -> int | None:
+    """The value of white in images, or None for floats on a scale of their own."""
+    if x.dtype.kind != "f":
+        return int(np.iinfo(x.dtype).max)
+    sample = x[:: -(-x.nbytes // 2**26)]
+    return white_of(sample.min(), sample.max())

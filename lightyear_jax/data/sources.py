@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.core.errors import InputError, suggest, warn
 from lightyear_jax.data import (
     arrays,
     fashion_mnist,
     folders,
     idx,
     image_files,
+    labels,
     leaf,
     manifest,
+    pictures,
     tfds,
 )
 from lightyear_jax.data.dataset import Dataset
@@ -28,7 +30,7 @@ def load(source: str | Mapping[str, Any] | tuple[Any, Any], options: DataOptions
     if isinstance(source, tuple) and len(source) == 2:
         source = {"x": source[0], "y": source[1]}
     if isinstance(source, Mapping):
-        dataset = arrays.from_arrays(source, "the data passed in", options.mask_threshold)
+        dataset = arrays.from_arrays(source, "the data passed in", options)
     elif not isinstance(source, str):
         raise InputError("Pass data as a mapping with x and y, or as a pair (x, y).")
     elif source in NAMED:
@@ -37,9 +39,23 @@ def load(source: str | Mapping[str, Any] | tuple[Any, Any], options: DataOptions
         dataset = tfds.read(source.removeprefix("tfds:"), options)
     else:
         dataset = _read_path(Path(source), options)
+    if not dataset.segmentation:
+        dataset = _with_classes(dataset, options)
     if len(dataset.classes) < 2:
         raise InputError(f"The data has one class, {dataset.classes[0]}. Give at least two.")
     return conform_dataset(dataset, options.image_size, options.channels)
+
+
+def _with_classes(dataset: Dataset, options: DataOptions) -> Dataset:
+    for key in ("mask_threshold", "ignore"):
+        if getattr(options, key) is not None:
+            warn(f"Ignored, as the data is read with class labels and no masks: data.{key}.")
+    if len(dataset.classes) > max(20, len(dataset.y) / 2):
+        warn(
+            f"The {len(dataset.y):,} images have {len(dataset.classes):,} classes, such as "
+            f"{dataset.classes[0]}. Each distinct label is a class, never a quantity."
+        )
+    return labels.in_order(dataset, options.classes) if options.classes else dataset
 
 
 def _read_path(path: Path, options: DataOptions) -> Dataset:
@@ -52,9 +68,9 @@ def _read_path(path: Path, options: DataOptions) -> Dataset:
         )
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return arrays.read_npz(path, options.mask_threshold)
+        return arrays.read_npz(path, options)
     if suffix == ".json":
-        return leaf.read(path, options.leaf_client)
+        return leaf.read(path, options)
     if suffix in _PICKLES:
         raise InputError(f"{path} may be a pickle, which is never opened. Convert it to .npz.")
     if suffix in (".xlsx", ".xls", ".ods"):
@@ -64,14 +80,13 @@ def _read_path(path: Path, options: DataOptions) -> Dataset:
 
 def _read_folder(folder: Path, options: DataOptions) -> Dataset:
     if idx.files_in(folder):
-        return idx.read_folder(folder)
-    tables = [*sorted(folder.glob("*.csv")), *folder.glob("train_test_split")]
-    manifests = [table for table in tables if manifest.is_manifest(table)]
-    if len(manifests) > 1:
-        raise InputError(f"{folder} holds {len(manifests)} manifests. Name one as data.source.")
-    if manifests:
-        return _read_path(manifests[0], options)
-    has_images = any(file.suffix.lower() in image_files.SUFFIXES for file in folder.rglob("*"))
-    if leaf.files_in(folder) and not has_images:
-        return leaf.read(folder, options.leaf_client)
+        return idx.read_folder(folder, options)
+    if table := manifest.find(folder):
+        return _read_path(table, options)
+    if place := leaf.find(folder):
+        return leaf.read(place, options)
+    if leaf.files_in(folder) and not any(
+        f.suffix.lower() in pictures.SUFFIXES for f in folder.rglob("*")
+    ):
+        return leaf.read(folder, options)
     return image_files.load(folders.entries(folder), options, str(folder))

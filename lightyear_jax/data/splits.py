@@ -59,7 +59,11 @@ def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
         rows = host_rng(seed, "split", client).permutation(rows)
         parts = _parts(dataset, rows, options.split, patient_roles)
         if not len(parts[Role.TRAIN]):
-            name = f" (site {dataset.sites[client]})" if options.partition == "site" else ""
+            name = (
+                f" (site {dataset.sites[dataset.client_sites[client]]})"
+                if options.partition == "site"
+                else ""
+            )
             raise InputError(
                 f"Client {client}{name} has no training images among its {len(rows)}. "
                 "Give it some, remove it, or use fewer clients."
@@ -77,7 +81,7 @@ def _partition(dataset: Dataset, options: DataOptions, free: Rows, rng: Generato
         hands = PARTITIONS[options.partition](dataset.strata[pool], options, rng)
         return [pool[hand] for hand in hands]
     if options.partition == "site":
-        hands = [np.flatnonzero(dataset.site == site) for site in range(len(dataset.sites))]
+        hands = [np.flatnonzero(dataset.site == site) for site in dataset.client_sites]
     else:
         hands = read_partition(dataset, options.partition)
     return [rng.permutation(hand[free[hand]])[: options.samples_per_client] for hand in hands]

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.data import pixels
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.pixels import full_scale
 
 _MOST_BYTES = 2**26
 
@@ -30,7 +30,7 @@ def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
     std = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(0))
-    return _chosen("mean", mean, x, options), _chosen("std", np.where(std > 0, std, 1), x, options)
+    return _chosen(mean, np.where(std > 0, std, 1), x, options)
 
 
 def _moments(x: Rows, rows: Rows) -> Rows:
@@ -46,11 +46,26 @@ def _moments(x: Rows, rows: Rows) -> Rows:
     return np.stack([np.full_like(mean, len(rows)), origin + mean, np.maximum(square - mean**2, 0)])
 
 
-def _chosen(key: str, measured: Rows, x: Rows, options: DataOptions) -> Rows:
-    given = getattr(options, key)
-    if given is None:
-        return measured.astype(np.float32)
-    if np.size(given) not in (1, len(measured)):
-        raise InputError(f"data.{key} needs one number, or {len(measured)}: one a channel.")
-    scaled = np.multiply(given, full_scale(x.dtype))
-    return np.broadcast_to(scaled, measured.shape).astype(np.float32)
+def _chosen(mean: Rows, std: Rows, x: Rows, options: DataOptions) -> tuple[Rows, Rows]:
+    """The options' values where they have them, on the pixels' own scale."""
+    if options.mean is None and options.std is None:
+        return mean.astype(np.float32), std.astype(np.float32)
+    # A mean above 1, such as 127.5, is on the pixels' own scale already.
+    is_raw = np.max(options.mean or 0) > 1 or np.min(options.std or 0) > 4
+    white = 1 if is_raw else pixels.white(x) or 1
+
+    def scaled(key: str, measured: Rows) -> Rows:
+        given = getattr(options, key)
+        if given is not None and np.size(given) not in (1, len(measured)):
+            raise InputError(f"data.{key} needs one number, or {len(measured)}: one a channel.")
+        values = measured if given is None else np.multiply(given, white)
+        return np.broadcast_to(values, measured.shape).astype(np.float32)
+
+    centre, spread = scaled("mean", mean), scaled("std", std)
+    offset, ratio = np.mean((mean - centre) / spread), np.mean(std / spread)
+    if abs(offset) > 4 or not 0.1 < ratio < 10:
+        warn(
+            f"data.mean and data.std leave the pixels at {offset:.2g} ± {ratio:.2g}, not 0 ± 1. "
+            f"The data's own are {mean.mean() / white:.3g} and {std.mean() / white:.3g}."
+        )
+    return centre, spread

@@ -15,6 +15,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import chebyshev, flows
 from lightyear_jax.kernels.network_function import Network, as_function, real_rows
 from lightyear_jax.kernels.ntk import Backend, kernel_of
+from lightyear_jax.kernels.targets import of as targets_of
 from lightyear_jax.models.adapter import Model, as_logits
 
 Loss = Literal["cross_entropy", "squared"]
@@ -56,9 +57,10 @@ def evolve(
     `steps`, w(t) = w − (η/N) Jᵀ Σ_{u<t} r(f(ηu)). The w(t) of least real loss is returned.
 
     Args:
-      model: any linen classifier.
+      model: any linen model of [N, outputs].
       variables: what its `init` returns. Only `params` change.
-      x, y: [N, ...] inputs and [N] integer labels.
+      x, y: [N, ...] inputs; and [N] integer labels, or [N, outputs] targets, which for one output
+        may be [N] floats. Cross-entropy takes them as probabilities.
       mask: [N], true for the real rows.
       lr: η.
       steps: the increasing candidates for t.
@@ -69,7 +71,8 @@ def evolve(
 
     Returns:
       The new variables, and `losses` [steps], `best_step` and `evaluations` (products with H). If
-      no candidate has a finite loss, the variables are unchanged and `best_step` is 0.
+      no candidate has a finite loss, the variables are unchanged and `best_step` is 0. So it is
+      under `jit` with a label past the outputs, which is otherwise refused.
     """
 
     def tangent(network: Network, params: Tree, x: Array) -> Tangent:
@@ -119,20 +122,19 @@ def evolve_along(
     outputs, params = as_function(model, variables)
     x, real = real_rows(x, mask)
 
-    network = outputs.with_fn(lambda params, x: as_logits(outputs(params, x)))
+    goal = targets_of(y, jax.eval_shape(outputs, params, x).shape, real, loss)
+    check_settings(steps, goal.loss, solver)
+    network = (
+        outputs.with_fn(lambda p, x: as_logits(outputs(p, x))) if goal.are_classes else outputs
+    )
     fast = network.fast(network)  # the tangent reads its layers from the plain one
     with jax.default_matmul_precision("highest"):
         f0 = fast(params, x).T
-        if f0.ndim != 2 or jnp.shape(y) != real.shape:
-            raise InputError(
-                f"The model gives {f0.T.shape} and y has shape {jnp.shape(y)}. "
-                "Give a classifier, and one integer label a row."
-            )
-        targets = jax.nn.one_hot(jnp.asarray(y), len(f0), dtype=f0.dtype, axis=0)
+        targets = goal.values.astype(f0.dtype)
         rate = lr / jnp.maximum(real.sum(), 1)
         tangent = tangent_of(network, params, x)
         g = jnp.where(real[:, None] & real[None], rate * tangent.kernel, 0)
-        if loss == "cross_entropy":
+        if goal.loss == "cross_entropy":
             solve = chebyshev.solve if network.on_cpu else chebyshev.solve_in_lockstep
             sums, evaluations = flows.cross_entropy(g, f0, targets, real, steps, tolerance, solve)
         else:
@@ -143,11 +145,11 @@ def evolve_along(
 
         def real_loss(update: Tree) -> Array:
             f = fast(trees.merge(trees.add(trees.floats(params), update), params), x).T
-            squared = loss == "squared"
+            squared = goal.loss == "squared"
             terms = (f - targets) ** 2 / 2 if squared else -targets * jax.nn.log_softmax(f, axis=0)
             return jnp.where(real[None], terms, 0).sum() / real.sum()
 
-        losses = lax.map(real_loss, updates)
+        losses = jnp.where(goal.are_valid, lax.map(real_loss, updates), jnp.nan)
     best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
     found = jnp.isfinite(losses[best])
     start = trees.floats(params)

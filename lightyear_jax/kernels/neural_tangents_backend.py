@@ -44,7 +44,7 @@ def library() -> Any:
     except ImportError as error:
         raise InputError(
             f"The neural_tangents backend cannot be imported ({error}). Install it without "
-            "TensorFlow: pip install --no-deps neural-tangents==0.6.5 frozendict"
+            "TensorFlow: pip install --no-deps neural-tangents==0.6.5 frozendict scipy"
         ) from error
     return neural_tangents
 

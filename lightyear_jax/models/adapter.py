@@ -1,28 +1,23 @@
 """One interface over linen and NNX models."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.core import unfreeze
+from flax.errors import InvalidRngError
 from jax import Array
 
 from lightyear_jax.compute.rewrite import for_cpu
 from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.models import modes
 from lightyear_jax.models.anatomy import Anatomy
-
-
-def mode_arguments(call: Callable[..., Any], train: bool) -> dict[str, bool]:
-    """The keywords by which `call` is told whether it is training."""
-    flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
-    accepted = inspect.signature(call).parameters
-    return {name: value for name, value in flags.items() if name in accepted}
 
 
 def products_in(precision: str | None) -> AbstractContextManager[Any]:
@@ -115,15 +110,40 @@ class LinenModel(Model):
         self.module = module
 
     def init(self, key: Array) -> Variables:
-        mode: dict[str, Any] = mode_arguments(self.module.__call__, train=False)
-        variables = self.module.init(key, jnp.zeros(self.example.shape), **mode)
-        return dict(unfreeze(nn.meta.unbox(variables)))
+        x, module = jnp.zeros(self.example.shape), modes.with_fields(self.module, train=False)
+        mode: dict[str, Any] = modes.arguments(module.__call__, train=False)
+        variables = dict(unfreeze(nn.meta.unbox(module.init(key, x, **mode))))
+        return self._without_sown(variables, x)
 
     def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
-        mode: dict[str, Any] = mode_arguments(self.module.__call__, train=key is not None)
+        module = modes.with_fields(self.module, train=key is not None)
+        mode: dict[str, Any] = modes.arguments(module.__call__, train=key is not None)
         buffers = [name for name in variables if name != "params"]
-        outputs, updated = self.module.apply(variables, x, rngs=key, mutable=buffers, **mode)
+        try:
+            with modes.evaluating() if key is None else nullcontext():
+                outputs, updated = module.apply(variables, x, rngs=key, mutable=buffers, **mode)
+        except InvalidRngError as error:
+            cause = str(error).partition(" (http")[0]
+            raise InputError(
+                f"The model draws random numbers in evaluation ({cause}). "
+                "Give its __call__ a train argument, and draw only if that is true."
+            ) from None
         return outputs, {**variables, **updated}
+
+    def _without_sown(self, variables: Variables, x: Array) -> Variables:
+        """A collection that `sow` lengthens with each call is a log, and no part of the model."""
+        leaves = partial(jax.tree.leaves, is_leaf=lambda node: isinstance(node, tuple))
+        if not any(isinstance(leaf, tuple) for leaf in leaves(variables)):
+            return variables
+        _, after = jax.eval_shape(self.forward, variables, x, None)
+        grown = [
+            n
+            for n in variables
+            if len(jax.tree.leaves(after[n])) > len(jax.tree.leaves(variables[n]))
+        ]
+        if grown:
+            warn(f"What the model sows into {', '.join(grown)} is not added to the loss.")
+        return {name: tree for name, tree in variables.items() if name not in grown}
 
 
 def as_logits(outputs: Array) -> Array:

@@ -3,6 +3,9 @@
 import flax.linen as nn
 from jax import Array
 
+MAX_DEPTH = 200
+"""Blocks in a stage. Each is traced and compiled, so a slip of the keyboard would take hours."""
+
 
 def halve(x: Array) -> Array:
     return nn.max_pool(x, (2, 2), (2, 2))  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ import jax
 
 from lightyear_jax.core import plugins
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.models import modes
 from lightyear_jax.models.adapter import LinenModel, Model
 from lightyear_jax.models.cnn import CNN
 from lightyear_jax.models.densenet import DenseNet121
@@ -99,7 +100,11 @@ def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Mo
             "Pass one, or return one from the factory."
         )
     factory: Callable[..., Any] = partial(plugins.call, source, section="model")
-    if "rngs" in plugins.signature_of(source).parameters:
+    parameters = plugins.signature_of(source).parameters
+    required = [name for name, one in parameters.items() if one.default is one.empty]
+    if inspect.isclass(source):  # its mode is set for each call
+        arguments = modes.flags(required, train=False) | arguments
+    if "rngs" in parameters:
         from lightyear_jax.models.nnx_adapter import NnxModel
 
         return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)

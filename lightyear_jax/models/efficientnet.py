@@ -45,7 +45,7 @@ class EfficientNetB0(nn.Module):
 
     num_classes: int
     width: float = option(1.0, "multiplier of the channels", gt=0)
-    depth: float = option(1.0, "multiplier of the blocks in each stage", gt=0)
+    depth: float = option(1.0, "multiplier of the blocks in each stage", gt=0, le=16)
     dropout: float = option(0.2, "dropout rate before the head", ge=0, lt=1)
 
     @nn.compact

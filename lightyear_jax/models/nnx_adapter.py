@@ -7,8 +7,10 @@ import jax
 from flax import nnx
 from jax import Array
 
+from lightyear_jax.core.errors import warn
 from lightyear_jax.core.trees import Variables
-from lightyear_jax.models.adapter import Model, mode_arguments
+from lightyear_jax.models import modes
+from lightyear_jax.models.adapter import Model
 
 _split: Callable[..., Any] = nnx.split  # its declared result cannot be unpacked
 
@@ -31,16 +33,21 @@ class NnxModel(Model):
         nnx.replace_by_pure_dict(params, variables["params"])
         nnx.replace_by_pure_dict(buffers, variables.get("batch_stats", {}))
         module = nnx.merge(graph, params, streams, buffers)
-        if key is None:
-            module.eval()
-        else:
-            module.train()
-        outputs = module(x, **mode_arguments(module.__call__, train=key is not None))
-        return outputs, _variables(module)
+        _set_mode(module, train=key is not None)
+        outputs = module(x, **modes.arguments(module.__call__, train=key is not None))
+        return outputs, _among(_variables(module), variables)
 
 
 def copier(module: nnx.Module) -> Callable[[nnx.Rngs], nnx.Module]:
     """A factory for a module that is already built: it keeps its weights, and gets new keys."""
+    module = nnx.clone(module)
+    layers = _layers(module)
+    dropouts = [layer.deterministic for layer in layers if isinstance(layer, nnx.Dropout)]
+    norms = [layer.use_running_average for layer in layers if isinstance(layer, nnx.BatchNorm)]
+    if dropouts and all(dropouts + norms):  # it was left in eval(), which freezes nothing
+        module.train()
+    elif norms and all(norms):
+        warn("Every BatchNorm of the model is frozen. If only its eval() did that, call train().")
     graph, streams, rest = _split(module, nnx.RngKey, ...)
 
     def create(rngs: nnx.Rngs) -> nnx.Module:
@@ -48,6 +55,29 @@ def copier(module: nnx.Module) -> Callable[[nnx.Rngs], nnx.Module]:
         return nnx.merge(graph, fresh, rest, copy=True)  # type: ignore[no-any-return]
 
     return create
+
+
+def _layers(module: nnx.Module) -> list[Any]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
+
+def _set_mode(module: nnx.Module, train: bool) -> None:
+    """A BatchNorm that was built to use its running average stays frozen."""
+    layers = _layers(module)
+    frozen = [layer for layer in layers if vars(layer).get("use_running_average")]
+    switch: Any = type(module).train if train else type(module).eval  # a field may hide the method
+    switch(module)
+    for layer in layers:
+        switches = [name for name, value in vars(layer).items() if isinstance(value, bool)]
+        for name, value in modes.flags(switches, train).items():
+            setattr(layer, name, value)
+    for layer in frozen:
+        layer.use_running_average = True
+
+
+def _among(found: Any, known: Any) -> Any:
+    """`found`, without what `sow` added to it."""
+    return {k: _among(found[k], v) for k, v in known.items()} if isinstance(known, dict) else found
 
 
 def _variables(module: nnx.Module) -> Variables:

@@ -6,7 +6,7 @@ import flax.linen as nn
 from jax import Array
 
 from lightyear_jax.core.options import option
-from lightyear_jax.models.blocks import batch_norm, conv, stem_pool
+from lightyear_jax.models.blocks import MAX_DEPTH, batch_norm, conv, stem_pool
 
 
 class Block(nn.Module):
@@ -36,7 +36,7 @@ class ResNet18(nn.Module):
 
     num_classes: int
     width: int = option(64, "channels of the first stage", ge=1)
-    depths: tuple[int, ...] = option((2, 2, 2, 2), "blocks in each stage", ge=1)
+    depths: tuple[int, ...] = option((2, 2, 2, 2), "blocks in each stage", ge=1, le=MAX_DEPTH)
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
@@ -54,4 +54,4 @@ class ResNet50(ResNet18):
 
     bottleneck: ClassVar[bool] = True
 
-    depths: tuple[int, ...] = option((3, 4, 6, 3), "blocks in each stage", ge=1)
+    depths: tuple[int, ...] = option((3, 4, 6, 3), "blocks in each stage", ge=1, le=MAX_DEPTH)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.core.options import option
-from lightyear_jax.models.blocks import batch_norm, conv, stem_pool
+from lightyear_jax.models.blocks import MAX_DEPTH, batch_norm, conv, stem_pool
 from lightyear_jax.models.unet import DoubleConv, enlarge
 from lightyear_jax.models.vit import Encoder
 
@@ -53,9 +53,11 @@ class TransUNet(nn.Module):
 
     num_classes: int
     stem: int = option(64, "channels of the ResNet's first stage", ge=1)
-    stem_depths: tuple[int, int, int] = option((3, 4, 9), "blocks in each ResNet stage", ge=1)
+    stem_depths: tuple[int, int, int] = option(
+        (3, 4, 9), "blocks in each ResNet stage", ge=1, le=MAX_DEPTH
+    )
     width: int = option(768, "width of a token", ge=1)
-    depth: int = option(12, "transformer blocks", ge=1)
+    depth: int = option(12, "transformer blocks", ge=1, le=MAX_DEPTH)
     heads: int = option(12, "attention heads", ge=1)
     decoder: tuple[int, int, int, int] = option((256, 128, 64, 16), "decoder channels", ge=1)
     dropout: float = option(0.1, "dropout rate in the transformer", ge=0, lt=1)

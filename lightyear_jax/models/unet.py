@@ -33,7 +33,7 @@ class UNet(nn.Module):
 
     num_classes: int
     width: int = option(64, "channels at full resolution", ge=1)
-    depth: int = option(4, "how often the image is halved", ge=1)
+    depth: int = option(4, "how often the image is halved", ge=1, le=14)
     norm: Literal["batch", "group"] = option("batch", "normalisation after each convolution")
 
     @nn.compact

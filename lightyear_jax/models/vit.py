@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.options import option
+from lightyear_jax.models.blocks import MAX_DEPTH
 
 
 def _gelu(x: Array) -> Array:
@@ -43,7 +44,7 @@ class ViT(nn.Module):
     num_classes: int
     patch: int = option(16, "side of a patch, in pixels", ge=1)
     width: int = option(768, "width of a token", ge=1)
-    depth: int = option(12, "transformer blocks", ge=1)
+    depth: int = option(12, "transformer blocks", ge=1, le=MAX_DEPTH)
     heads: int = option(12, "attention heads", ge=1)
     dropout: float = option(0.0, "dropout rate", ge=0, lt=1)
 

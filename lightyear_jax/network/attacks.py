@@ -277,8 +277,9 @@ def _rate(predict: Predict, samples: Samples, target: int, members: bool) -> Arr
     """The share of the target class's members, or of its non-members, predicted as the target."""
 
     def tally(x: Array, y: Array) -> Array:
-        counted = (y == target) == members
-        facts = jnp.stack([counted & (predict(x).argmax(-1) == target), counted], axis=1)
+        logits = predict(x)
+        counted = ((y == target) == members) & (y < logits.shape[-1])  # masks may ignore pixels
+        facts = jnp.stack([counted & (logits.argmax(-1) == target), counted], axis=1)
         return facts.reshape(len(x), 2, -1).sum(-1, dtype=jnp.float32)
 
     hits, counted = samples.total(samples.map(tally))

@@ -1,6 +1,5 @@
 """Graphs, drawn on the host as padded lists of whom each client hears from."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -12,9 +11,11 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.network import edge_lists
 
 TOPOLOGIES = ("complete", "ring", "line", "star", "regular", "erdos_renyi")
 MAX_SLOTS = 2**28
+MAX_GRAPHS = 100_000
 Neighbourhoods = Sequence[Collection[int]]
 
 
@@ -28,7 +29,7 @@ class TopologyOptions(Options):
     def unused(self) -> set[str]:
         used = {
             "degree": self.name in ("regular", "erdos_renyi"),
-            "directed": self.name not in TOPOLOGIES and not self.name.endswith(".json"),
+            "directed": self.name not in TOPOLOGIES and not self.name.lower().endswith(".json"),
         }
         return {key for key, is_used in used.items() if not is_used}
 
@@ -45,18 +46,24 @@ def draw(options: TopologyOptions, clients: int, rounds: int, seed: int) -> tupl
             f"{count:,} graphs of {clients:,} clients with up to {width:,} neighbours exceed the "
             f"limit of {MAX_SLOTS:,} entries. Use a fixed, sparser topology, such as regular."
         )
+    if count > MAX_GRAPHS:
+        raise InputError(
+            f"topology.dynamic draws a graph for each of {count:,} rounds, over the limit of "
+            f"{MAX_GRAPHS:,}. Lower rounds, or use a fixed graph."
+        )
+    what = f"{count:,} graphs of {clients:,} clients"
+    host.require_memory(16 * count * clients * width, what, "Use a fixed or sparser topology.")
     fixed = None if random else _fixed(options, clients)
-    graphs = []
+    neighbours = np.full((count, clients, width), -1, np.int32)
     for index in range(count):
         rng = host_rng(seed, "topology", index)
         if fixed is None:
-            graphs.append(_random(options, clients, rng))
+            graph = _random(options, clients, rng)
         else:
-            graphs.append(_reseated(fixed, rng) if count > 1 and index else fixed)
-    width = max(width, *(len(ids) for graph in graphs for ids in graph))
-    neighbours = np.full((count, clients, width), -1, np.int32)
-    for table, graph in zip(neighbours, graphs, strict=True):
-        for row, ids in zip(table, graph, strict=True):
+            graph = _reseated(fixed, rng) if index else fixed
+        if (more := max(map(len, graph)) - neighbours.shape[2]) > 0:
+            neighbours = np.pad(neighbours, [(0, 0), (0, 0), (0, more)], constant_values=-1)
+        for row, ids in zip(neighbours[index], graph, strict=True):
             row[: len(ids)] = np.sort(np.fromiter(ids, np.int32))
     return np.maximum(neighbours, 0), neighbours >= 0
 
@@ -110,34 +117,12 @@ def _fixed(options: TopologyOptions, clients: int) -> Neighbourhoods:
         case "star":
             return [ids[1:], *([0] for _ in range(1, clients))]
     path = Path(options.name)
-    if path.suffix != ".json":
-        return _read_edges(path, clients, options.directed)
+    if path.suffix.lower() != ".json":
+        return edge_lists.read(path, clients, options.directed)
     lists = host.read_index_lists(path, None, "neighbours")
     if len(lists) != clients:
         raise InputError(f"{path} lists {len(lists)} clients, not {clients}. Match data.clients.")
     return [set(ids) - {client} for client, ids in enumerate(lists)]
-
-
-def _read_edges(path: Path, clients: int, directed: bool) -> Neighbourhoods:
-    senders: list[set[int]] = [set() for _ in range(clients)]
-    for number, line in enumerate(host.read_text(path).splitlines(), 1):
-        text = re.sub(r"#(?![A-Z/0]+[!?]|N/A).*", "", line)  # #REF! is a broken cell, no comment
-        cells = [cell.removesuffix(".0") for cell in re.findall(r"""[^\s,;|"']+""", text)]
-        is_header = not any(senders) and not any(cell.isdecimal() for cell in cells)
-        if not cells or (is_header and not re.search(r"^\W*\d", line)):
-            continue
-        if len(cells) != 2 or not all(cell.isdecimal() and int(cell) < clients for cell in cells):
-            raise InputError(
-                f"{path}, row {number}: {line.strip()!r} is not an edge. "
-                f"Write two client ids from 0 to {clients - 1}."
-            )
-        sender, receiver = map(int, cells)
-        senders[receiver].add(sender)
-        if not directed:
-            senders[sender].add(receiver)
-    if not any(senders):
-        raise InputError(f"{path} lists no edges. Write two client ids a row.")
-    return [ids - {client} for client, ids in enumerate(senders)]
 
 
 def _reseated(graph: Neighbourhoods, rng: Generator) -> Neighbourhoods:

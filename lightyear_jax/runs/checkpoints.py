@@ -114,6 +114,12 @@ def index_of(path: Path) -> dict[str, Any]:
     return dict(json.loads((path / "index.json").read_text()))
 
 
+def shapes_of(path: Path) -> dict[str, tuple[int, ...]]:
+    with _checkpointer() as checkpointer:
+        stored = checkpointer.metadata(path.absolute() / "arrays").item_metadata
+    return {name: tuple(array.shape) for name, array in stored.tree.items()}
+
+
 def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """The named arrays. Client axes are padded or cut to the targets', as device counts differ."""
     import orbax.checkpoint as ocp

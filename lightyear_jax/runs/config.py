@@ -93,10 +93,27 @@ class Config:
         }
         return {f"{section}.{key}" for section, keys in unused.items() for key in keys}
 
+    @property
+    def neutral(self) -> set[str]:
+        """The keys that were added after runs were stored, and that stand at their defaults."""
+        tables = self._tables()
+        declaring: list[tuple[str, type]] = [*SECTIONS.items()]
+        declaring += [("attack", type(self.attack)), ("method", type(self.rule))]
+        declaring += [("model", MODELS[self.model.name])] if self.model.name in MODELS else []
+        keys = {
+            f"{name}.{k}" for name, cls in declaring for k in options.neutral(cls, tables[name])
+        }
+        return keys | options.neutral(RunOptions, tables)
+
     def settings(self) -> Settings:
         """Every key that has an effect, with its value."""
+        left_out = self.ignored | _PLACE_IN_CLUSTER
+        flat = settings_.flatten(self._tables()).items()
+        return {key: value for key, value in flat if ".".join(key.split(".")[:2]) not in left_out}
+
+    def _tables(self) -> dict[str, Any]:
         values = options.values_of
-        tables = {
+        return {
             **values(self.run),
             "data": values(self.data),
             "model": values(self.model) | self.model_options,
@@ -108,9 +125,6 @@ class Config:
             "eval": values(self.eval),
             "checkpoint": values(self.checkpoint),
         }
-        left_out = self.ignored | _PLACE_IN_CLUSTER
-        flat = settings_.flatten(tables).items()
-        return {key: value for key, value in flat if ".".join(key.split(".")[:2]) not in left_out}
 
     def warn_of_ignored(self) -> None:
         if keys := sorted(self.given & self.ignored):
@@ -286,12 +300,14 @@ def _attack(table: Mapping[str, Any]) -> tuple[AttackChoice, Attack]:
 def _data(table: Mapping[str, Any]) -> DataOptions:
     data = options.parse(DataOptions, table, "data")
     _name_or_file("data.partition", data.partition, PARTITION_NAMES)
-    counts = all(share.is_integer() for share in data.split)
+    counts = all(share.is_integer() and share < 2**53 for share in data.split)
     if not data.split[0] or not (counts or abs(sum(data.split) - 1) < 1e-3):
         raise InputError(
             f"data.split = {list(data.split)} is not valid. Give train, validation and test shares "
             "that sum to 1, or whole numbers in their proportion, with some for training."
         )
+    if data.classes and data.mask_threshold is not None:
+        raise InputError("data.classes and data.mask_threshold both set the classes. Keep one.")
     if data.label_map and not data.validation_source:
         raise InputError(
             "data.label_map maps a data.validation_source. Set that, or unset the map."

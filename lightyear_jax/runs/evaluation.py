@@ -59,13 +59,15 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
             continue
         role = Role.VALIDATION if key.endswith("validation_mean") else Role.TEST
         name, sizes = role.name.lower(), assignment.sizes[role]
+        options = experiment.config.eval
+        metric = next((name for name in options.also if key.startswith(name)), options.metric)
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.inputs.dataset.role,
             "a model or its output is not finite": scores.get("diverged", False),
             f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
-            "AUROC needs two classes in a split": "auroc"
-            in (key[:5], experiment.config.eval.metric),
+            "AUROC needs two classes in a split": metric == "auroc",
+            "balanced accuracy needs two classes in a split": metric == "balanced_accuracy",
         }
         found = [cause for cause, holds in causes.items() if holds]
         reasons[key] = (

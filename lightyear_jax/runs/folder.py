@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +10,17 @@ from typing import Any
 
 import filelock
 
-from lightyear_jax.core import host
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core import fingerprints, host
+from lightyear_jax.core.errors import InputError, warn
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 _LOGS = ("metrics.jsonl", "diagnostics.jsonl")
 _LOCK = ".lock"
+
+
+class DamagedError(InputError):
+    """A file of ours is cut short."""
 
 
 class RunFolder:
@@ -31,7 +36,20 @@ class RunFolder:
     @property
     def summary(self) -> Record | None:
         """Present only while the run is finished."""
-        return read_versioned(self.path / "summary.json")
+        try:
+            return read_versioned(self.path / "summary.json")
+        except DamagedError:
+            self.warn_of_damage("summary.json")
+            return None
+
+    @property
+    def config(self) -> Record | None:
+        """The resolved config's tables, unless the file is cut. `checkpoint.keep` ends it."""
+        try:
+            tables = tomllib.loads(host.read_text(self.path / "config.toml"))
+        except (InputError, tomllib.TOMLDecodeError):
+            return None
+        return tables if "keep" in tables.get("checkpoint", {}) else None
 
     @property
     def metrics(self) -> list[Record]:
@@ -40,6 +58,11 @@ class RunFolder:
     @property
     def diagnostics(self) -> list[Record]:
         return self._lines("diagnostics.jsonl")
+
+    def warn_of_damage(self, name: str) -> None:
+        warn(
+            f"{self.path / name} is damaged, so the run counts as unfinished until it is run again."
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,7 +80,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def check_continues(self, identity: Record, rounds: int) -> None:
+    def check_continues(self, identity: Record, code: Record, rounds: int) -> None:
         """Refuse a run that is not the one stored here."""
         if (description := self.description) is None:
             return
@@ -67,12 +90,21 @@ class RunFolder:
             for key in sorted(stored.keys() | identity.keys())
             if stored.get(key) != identity.get(key)
         ]
+        for part, found in code.items() if not changes else ():
+            differs = fingerprints.differ(description.get("code", {}).get(part), found)
+            if differs:
+                changes.append(f"\n  the {part}'s code, or a value that it reads, was edited")
+            elif differs is None and " in file " not in stored[f"{part}.name"]:
+                warn(
+                    f"{self.path} was begun by another release of lightyear or Python, so an edit "
+                    f"of the {part}'s code would go unnoticed. After one, choose another --out."
+                )
         if changes:
             raise InputError(
                 f"{self.path} holds another run. Choose another --out, or undo these changes:"
                 + "".join(changes)
             )
-        if (done := len(self.metrics)) > rounds:
+        if (done := max(len(self.metrics), (self.summary or {}).get("round", 0))) > rounds:
             raise InputError(
                 f"{self.path} holds {done} rounds already, more than rounds = {rounds}. "
                 "Raise rounds, or choose another --out."
@@ -85,10 +117,13 @@ class RunFolder:
         for leftover in self.path.glob(".*.partial"):
             leftover.unlink()
         (self.path / "summary.json").unlink(missing_ok=True)
-        host.write_atomically(self.path / "config.toml", config)
+        self.write_config(config)
         for name in _LOGS:
             kept = (json.dumps(line) + "\n" for line in self._lines(name) if line["round"] <= round)
             host.write_atomically(self.path / name, "".join(kept))
+
+    def write_config(self, text: str) -> None:
+        host.write_atomically(self.path / "config.toml", text)
 
     def append(self, metrics: Record, diagnostics: Record) -> None:
         for name, line in zip(_LOGS, (metrics, diagnostics), strict=True):
@@ -139,7 +174,11 @@ def claim(folder: Path, marker: str, kind: str) -> None:
 def read_versioned(path: Path) -> Record | None:
     if not path.exists():
         return None
-    record = host.read_json(path)
+    try:
+        record = json.loads(host.read_text(path))
+    except (json.JSONDecodeError, RecursionError):
+        remedy = "Run the sweep again" if path.name == "sweep.json" else "Choose another --out"
+        raise DamagedError(f"{path} is damaged. {remedy}, or restore the file.") from None
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise InputError(f"{path} was not written by lightyear. Choose another folder.")
     if record["format_version"] > FORMAT_VERSION:

@@ -1,24 +1,23 @@
 """A finished run, in memory or read back from its folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core import fingerprints, plugins, trees
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Variables
-from lightyear_jax.data import arrays, pixels
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.runs import checkpoints, config
-from lightyear_jax.runs import settings as settings_
+from lightyear_jax.runs import checkpoints, config, identity, prediction
 from lightyear_jax.runs.folder import Record, RunFolder
 
 Weights = tuple[Variables, Variables, Variables]
@@ -59,39 +58,41 @@ class Result:
     def global_model(self) -> Variables:
         return self._opened[1][2]
 
-    def predict(self, images: ArrayLike, client: int | None = None) -> Rows:
+    def predict(self, images: ArrayLike | Sequence[Any], client: int | None = None) -> Rows:
         """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
 
-        `images` are raw pixels, as the source held them. They are resized and standardised here.
+        `images` are raw pixels: a batch, one image, or a list of arrays or Pillow images of any
+        sizes. They are resized, brought to the training data's scale and standardised here.
         """
         model, (common, own, variables) = self._opened
         if client is not None:
             if client not in range(clients := len(self.summary["per_client"])):
                 raise InputError(f"There is no client {client}. Give 0 to {clients - 1}, or None.")
             variables = {**common, **trees.take(own, client)}
-        x = arrays.as_images(np.asarray(images), "the images")
-        mean, std = (np.array(self._description[key], np.float32) for key in ("mean", "std"))
-        chunk = model.chunk
-
-        def of_batch(batch: Rows) -> Rows:
-            batch = np.stack([pixels.conform(image, model.input_shape, x.dtype) for image in batch])
-            standardised = jax.numpy.asarray((batch.astype(np.float32) - mean) * (1 / std))
-            return np.asarray(model.logits(variables, standardised))
-
-        return np.concatenate([of_batch(x[at : at + chunk]) for at in range(0, len(x), chunk)])
+        batches = prediction.batches(images, self._description, model.chunk)
+        return np.concatenate(
+            [np.asarray(model.logits(variables, jnp.asarray(x))) for x in batches]
+        )
 
 
 def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
     """Open a finished run. Its data is not needed; a model that came from Python is."""
     folder = RunFolder(out)
     description, summary = folder.description, folder.summary
+    metrics = folder.metrics
+    if summary and len(metrics) < summary["round"]:
+        warn(f"{folder.path / 'metrics.jsonl'} is cut short. Run its command again to restore it.")
     if description is None or summary is None:
         raise InputError(
             f"{folder.path} holds no finished run. Run its command again to finish it."
         )
 
     def open_weights() -> tuple[Model, Weights]:
-        tables, _ = settings_.read(folder.path / "config.toml")
+        if (tables := folder.config) is None:
+            raise InputError(
+                f"{folder.path / 'config.toml'} is damaged. Run its command again to restore it."
+            )
+        _check_code(tables["model"]["name"], model, description)
         network = config.stored_model(tables["model"], model, description)
         path = next(checkpoints.Checkpoints(folder.path).intact(summary["round"]), None)
         if path is None or int(path.name) != summary["round"]:
@@ -101,13 +102,38 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
             )
         return network, _read_weights(path, network, len(summary["per_client"]))
 
-    return Result(summary, folder.metrics, description, open_weights)
+    return Result(summary, metrics, description, open_weights)
+
+
+def _check_code(name: str, passed: Any, description: Record) -> None:
+    """Weights that fit an edited model would give other predictions than the run's."""
+    stored = description.get("code", {}).get("model")
+    if passed is not None:
+        if fingerprints.differ(stored, fingerprints.of(passed)):
+            warn("model= differs from what this run trained, so its predictions may differ too.")
+    elif plugins.is_reference(name):
+        is_same_file = (
+            identity.of_reference(name, "model.name") == description["identity"]["model.name"]
+        )
+        differs = fingerprints.differ(stored, identity.code_of_reference(name, "model"))
+        if differs or (differs is None and not is_same_file):
+            raise InputError(
+                f"{name} has changed since this run. Undo the change, or, if the network is the "
+                "same, pass it as model=."
+            )
 
 
 def _read_weights(path: Path, model: Model, clients: int) -> Weights:
     index, shapes = checkpoints.index_of(path), trees.named_leaves(model.shapes)
     if index["common"].keys() | index["own"].keys() != shapes.keys():
         raise InputError(f"The weights in {path} are another model's. Give the model of that run.")
+    stored = checkpoints.shapes_of(path)
+    for name, leaf in shapes.items():
+        if leaf.size and (found := stored.get(f"global_model/{name}")) != leaf.shape:
+            raise InputError(
+                f"The weights in {path} are another model's: {name} has shape {found} there, and "
+                f"{leaf.shape} here. Give the model of that run."
+            )
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     def part(stored_names: dict[str, str], *leading: int) -> Variables:

@@ -14,6 +14,7 @@ import tomli_w
 from lightyear_jax import __version__
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.method import Info, State
+from lightyear_jax.data import pixels
 from lightyear_jax.runs import bursts, devices, evaluation, inputs, settings, stopping
 from lightyear_jax.runs import config as configs
 from lightyear_jax.runs.checkpoints import Checkpoints
@@ -22,6 +23,7 @@ from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
 from lightyear_jax.runs.placement import state_shapes
 from lightyear_jax.runs.result import Result, load
+from lightyear_jax.runs.settings import FROM_PYTHON
 
 Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""
@@ -61,15 +63,24 @@ def execute(
         return _Run(experiment, None).finish(watch)
     folder, config = RunFolder(out), experiment.config
     with folder.locked() if devices.is_leader() else nullcontext():
-        folder.check_continues(experiment.inputs.identity, config.run.rounds)
+        folder.check_continues(
+            experiment.inputs.identity, experiment.inputs.code, config.run.rounds
+        )
         if devices.largest(is_finished(folder, config.run.rounds)):
-            return load(out, model=config.model_source)
+            if devices.is_leader() and folder.config is None:
+                folder.write_config(_as_toml(config.settings()))
+            return load(
+                out, model=config.model_source if config.model.name == FROM_PYTHON else None
+            )
         return _Run(experiment, folder).finish(watch)
 
 
 def is_finished(folder: RunFolder, rounds: int) -> bool:
     summary = folder.summary
     if summary is None:
+        return False
+    if len(folder.metrics) < summary["round"]:
+        folder.warn_of_damage("metrics.jsonl")
         return False
     return bool(
         summary["round"] == rounds
@@ -130,7 +141,7 @@ class _Run:
         checkpoints, done = Checkpoints(folder.path), len(folder.metrics)
         if not done:
             return None
-        planned = settings.read(folder.path / "config.toml")[0]["rounds"]
+        planned = (folder.config or {}).get("rounds", self.config.run.rounds)
         state = checkpoints.restore(state_shapes(self.experiment.method, axis), axis, done)
         if state and self.config.rule.uses_total_rounds and planned != self.config.run.rounds:
             warn(
@@ -226,10 +237,12 @@ def _description(experiment: Experiment) -> Record:
         mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
     return {
         "identity": experiment.inputs.identity,
+        "code": experiment.inputs.code,
         "classes": list(dataset.classes),
-        "sites": list(dataset.sites),
+        "sites": [dataset.sites[site] for site in dataset.client_sites],
         "image": list(dataset.x.shape[1:]),
         "projection": experiment.config.rule.input_projection,
+        "white": pixels.white(dataset.x),
         "mean": mean.tolist(),
         "std": std.tolist(),
         "class_mix": mixes,

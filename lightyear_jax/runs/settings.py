@@ -19,6 +19,7 @@ Source: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 """A config: a mapping, or the path of a TOML file."""
 
 FROM_PYTHON = "<passed from Python>"
+_DEEPEST = 20
 PARTITION_NAMES = (*PARTITIONS, "site")
 _NAME_OR_PATH: dict[str, Collection[str]] = {
     "data.source": NAMED,
@@ -35,14 +36,20 @@ def read(source: Source | None) -> tuple[dict[str, Any], Path]:
     path = Path(source).expanduser()
     try:
         return tomllib.loads(host.read_text(path)), path.absolute().parent
-    except tomllib.TOMLDecodeError as error:
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs quotes, and Windows paths single ones."
         ) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Remove some brackets.") from None
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
     """Nested tables and dotted keys alike, as dotted keys."""
+    if prefix.count(".") > _DEEPEST:
+        raise InputError(f"{prefix[:40]}… is nested too deeply. Remove some tables.")
     flat: Settings = {}
     for name, value in tables.items():
         key = f"{prefix}{name}"
@@ -86,7 +93,7 @@ def parse_overrides(words: Iterable[str]) -> Settings:
             raise InputError(
                 f"{word!r} is not an override. Write key=value, such as train.lr=0.01."
             )
-        overrides |= flatten({key.strip(): _value(text.strip())})
+        overrides |= flatten({re.sub("[\"']", "", key.strip()): _value(text.strip())})
     return overrides
 
 
@@ -95,7 +102,7 @@ def _value(text: str) -> Any:
         return text.lower() == "true"
     if text.lower() in ("nan", "inf"):  # `nan` is an attack's name, and no key takes it as a float
         return text
-    with contextlib.suppress(tomllib.TOMLDecodeError):
+    with contextlib.suppress(ValueError, RecursionError):
         value = tomllib.loads(f"value = {text}")["value"]
         return value if isinstance(value, str | int | float | list | dict) else text
     if re.fullmatch(r"\[[^\[\]]*\]", text):  # the shell has eaten the quotes

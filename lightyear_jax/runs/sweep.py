@@ -1,5 +1,6 @@
 """Running a sweep's cells into one folder, which several processes may share."""
 
+import contextlib
 import json
 import re
 import traceback
@@ -10,7 +11,14 @@ from lightyear_jax.core import host, progress
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.runs import devices, inputs, runner
 from lightyear_jax.runs.experiment import prepare
-from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder, claim, read_versioned
+from lightyear_jax.runs.folder import (
+    FORMAT_VERSION,
+    DamagedError,
+    Record,
+    RunFolder,
+    claim,
+    read_versioned,
+)
 from lightyear_jax.runs.grid import Cell
 from lightyear_jax.runs.inputs import Inputs
 
@@ -82,7 +90,8 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
 
 def _write_manifest(jobs: list[Job], out: Path) -> None:
     claim(out, "sweep.json", "sweep")
-    read_versioned(out / "sweep.json")
+    with contextlib.suppress(DamagedError):
+        read_versioned(out / "sweep.json")  # refuses a newer format
     cells = [
         {
             "variant": job.cell.variant,
@@ -108,8 +117,10 @@ def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
     rounds = job.cell.config.run.rounds
     try:
         note.unlink(missing_ok=True)
-        is_ahead = folder.summary is not None and len(folder.metrics) > rounds
-        if not (is_ahead or runner.is_finished(folder, rounds)):
+        is_ahead = rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
+        if is_ahead or (folder.config and runner.is_finished(folder, rounds)):
+            folder.check_continues(job.inputs.identity, job.inputs.code, len(folder.metrics))
+        else:
             runner.execute(prepare(job.inputs), folder.path, watch)
     except InputError as error:
         problem, details = f"refused: {error}", ""

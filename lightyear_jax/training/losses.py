@@ -11,7 +11,8 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
     """[batch] losses of [batch, ..., classes] logits against [batch, ...] labels.
 
     With p the probability of the true class and w its weight, cross-entropy is −w log p and the
-    focal loss −w (1 − p)^γ log p, averaged over an image's pixels.
+    focal loss −w (1 − p)^γ log p, averaged over an image's pixels. A pixel whose label is no
+    class is ignored.
     """
     if options.loss == "dice":
         return soft_dice_loss(logits, y)
@@ -22,12 +23,15 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
         losses *= jnp.maximum(-jnp.expm1(log_p), 1e-12) ** options.focal_exponent
     if class_weights is not None:
         losses *= class_weights[y]
-    losses = losses.reshape(len(losses), -1).mean(1)
+    if y.ndim > 1:
+        counted = target.any(-1).reshape(len(y), -1)
+        losses = jnp.where(counted, losses.reshape(len(y), -1), 0).sum(1) / counted.sum(1).clip(1)
     return losses + soft_dice_loss(logits, y) if options.loss == "cross_entropy_dice" else losses
 
 
 def soft_dice_loss(logits: Array, y: Array) -> Array:
     """1 − (2 Σ p y + 1) / (Σ p + Σ y + 1) over an image's pixels, averaged over its foregrounds."""
-    p = jax.nn.softmax(logits)[..., 1:]
-    target = jax.nn.one_hot(y, logits.shape[-1])[..., 1:]
+    target = jax.nn.one_hot(y, logits.shape[-1])
+    p = jnp.where(target.any(-1, keepdims=True), jax.nn.softmax(logits), 0)[..., 1:]
+    target = target[..., 1:]
     return 1 - ((2 * (p * target).sum((1, 2)) + 1) / ((p + target).sum((1, 2)) + 1)).mean(-1)

@@ -1,4 +1,7 @@
-"""Scores of a model on a padded split. One that does not exist is NaN."""
+"""Scores of a model on a padded split. One that does not exist is NaN.
+
+A pixel whose label is no class is ignored, and so is an image of nothing else.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -47,34 +50,45 @@ def combine(names: Sequence[str], rows: Tally, samples: Samples) -> tuple[list[A
 def calibration(predict: Predict, samples: Samples, bins: int = 15) -> Array:
     """[3]: accuracy, expected calibration error over `bins` bins, and mean confidence."""
 
-    def by_bin(x: Array, y: Array) -> Array:
+    def by_bin(x: Array, y: Array) -> tuple[Array, Array]:
         p = jax.nn.softmax(predict(x))
         confidence = p.max(-1)
         index = jnp.clip(jnp.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
         facts = jnp.stack([p.argmax(-1) == y, confidence], -1).reshape(len(x), -1, 2)
-        member = jax.nn.one_hot(index.reshape(len(x), -1), bins)
-        return jnp.einsum("npb,npf->nfb", member, facts, precision="highest") / facts.shape[1]
+        counted = _counted(p, y)
+        member = jax.nn.one_hot(jnp.where(counted, index.reshape(len(x), -1), bins), bins)
+        sums = jnp.einsum("npb,npf->nfb", member, facts, precision="highest")
+        return sums / counted.sum(1).clip(1)[:, None, None], counted.any(1)
 
-    correct, confidence = samples.total(samples.map(by_bin)) / samples.size
+    sums, scored = samples.map(by_bin)
+    correct, confidence = samples.total(sums) / samples.total(scored)
     return jnp.stack([correct.sum(), jnp.abs(correct - confidence).sum(), confidence.sum()])
 
 
+def _counted(logits: Array, y: Array) -> Array:
+    """[images, pixels] flags of those that are not ignored."""
+    return (y < logits.shape[-1]).reshape(len(y), -1)
+
+
 def _accuracy(logits: Array, y: Array) -> Array:
-    return (logits.argmax(-1) == y).reshape(len(y), -1).mean(1)
+    return (logits.argmax(-1) == y).reshape(len(y), -1).sum(1) / _counted(logits, y).sum(1)
 
 
 def _dice(logits: Array, y: Array) -> Array:
     """Each image's mean Dice over the foreground classes that it has or is given; 1 if none."""
     classes = logits.shape[-1]
-    given, true = (jax.nn.one_hot(a, classes)[..., 1:] for a in (logits.argmax(-1), y))
+    predicted = jnp.where(y < classes, logits.argmax(-1), 0)
+    given, true = (jax.nn.one_hot(a, classes)[..., 1:] for a in (predicted, y))
     area = (given + true).sum((1, 2))
     dice = 2 * (given * true).sum((1, 2)) / jnp.maximum(area, 1)
     present = (area > 0).sum(-1)
-    return jnp.where(present > 0, dice.sum(-1) / jnp.maximum(present, 1), 1)
+    nothing = jnp.where(_counted(logits, y).any(1), 1, jnp.nan)
+    return jnp.where(present > 0, dice.sum(-1) / jnp.maximum(present, 1), nothing)
 
 
 def _mean(values: Array, samples: Samples) -> Array:
-    return samples.total(values) / samples.size
+    scored = ~jnp.isnan(values)
+    return samples.total(jnp.where(scored, values, 0)) / samples.total(scored)
 
 
 def _hits_by_class(logits: Array, y: Array) -> Array:
@@ -84,8 +98,9 @@ def _hits_by_class(logits: Array, y: Array) -> Array:
 
 
 def _mean_recall(values: Array, samples: Samples) -> Array:
+    """With one class there is nothing to balance, and a constant answer would score 1."""
     hits, counts = samples.total(values)
-    return jnp.nanmean(hits / counts)
+    return jnp.where(jnp.count_nonzero(counts) > 1, jnp.nanmean(hits / counts), jnp.nan)
 
 
 def _auroc(odds: Array, samples: Samples) -> Array:

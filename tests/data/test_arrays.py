@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lightyear_jax import InputError
+from lightyear_jax import InputError, build
 from lightyear_jax.core import host
-from tests.data.files import idx_bytes, load, names, noise
+from tests.data.files import grey, idx_bytes, load, names, noise
 
 X, Y = noise(6, 5, 5), np.array([0, 1, 2, 0, 1, 2])
 
@@ -32,6 +32,42 @@ def test_medmnist_keys(tmp_path):
     assert (dataset.y.tolist(), dataset.role.tolist()) == (Y.tolist(), [0, 0, 1, 1, 2, 2])
 
 
+@pytest.mark.filterwarnings("error")
+def test_keys_as_people_name_them(tmp_path):
+    arrays = {"X_train": X, "train_labels": Y, "x_valid": X, "y_valid": Y, "test_x": X, "test_y": Y}
+    facts = {"patient_id": [7, 7, 8, 8, 9, 9], "sites": [b"Z\xc3\xbcrich"] * 6, "notes": [{}]}
+    np.savez(tmp_path / "a.npz", **arrays, **facts, subset=["Train"] * 4 + ["test"] * 2)
+    dataset = load(tmp_path / "a.npz")
+    assert dataset.role.tolist() == [0] * 4 + [2] * 2 + [1] * 6 + [2] * 6
+    assert (dataset.patient[:7].tolist(), dataset.sites) == ([0, 0, 1, 1, 2, 2, -1], ("Zürich",))
+
+
+@pytest.mark.parametrize("key", ["test_x", "patients", "site_test", "case_id", "train_indices"])
+def test_a_key_that_looks_meant_is_warned_of(key):
+    with pytest.warns(UserWarning, match=f"Not used from the data passed in: {key}"):
+        assert load({"x": X, "y": Y, key: [1, 2]}).digest == load({"x": X, "y": Y}).digest
+
+
+@pytest.mark.parametrize(("channels", "axes"), [(1, None), (3, None), (4, None), (13, "chw")])
+def test_channels_first(channels, axes):
+    x = noise(6, 8, 8, channels)
+    dataset = load({"x": np.moveaxis(x, 3, 1), "y": x[:, None, ..., 0] > 99}, axes=axes)
+    np.testing.assert_array_equal(dataset.x, x)
+    np.testing.assert_array_equal(dataset.y, x[..., 0] > 99)
+
+
+def test_labels_from_1():
+    with pytest.warns(UserWarning, match="start at 1"):
+        dataset = load({"x": X, "y": Y + 1})
+    assert (dataset.y.tolist(), dataset.classes) == (Y.tolist(), ("1", "2", "3"))
+    assert load({"x": X, "y": Y + 1}, classes=(0, 1, 2, 3)).y.tolist() == (Y + 1).tolist()
+    with pytest.warns(UserWarning, match="has the label 1, yet"):
+        load({"x": X, "y": 2 * Y})
+    assert load({"x": X, "y": 2 * Y}, classes=(4, 2, 0)).y.tolist() == (2 - Y).tolist()
+    with pytest.raises(InputError, match="lacks the label 4"):
+        load({"x": X, "y": 2 * Y}, classes=(0, 2))
+
+
 def test_masks_of_0_and_255():
     dataset = load({"x": X, "y": (X > 128) * 255})
     assert dataset.segmentation
@@ -41,14 +77,17 @@ def test_masks_of_0_and_255():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": X}, "holds images. Give x and y"),
+        ({"scans": X}, "holds scans. Give x and y"),
         ({"x": X}, "only one of x and y"),
         ({"x": X, "y": Y[:5]}, "one label an image"),
         ({"x": X, "y": np.eye(3)[Y]}, "one-hot"),
         ({"x": X, "y": Y - 1}, "Row 0 .* the label -1"),
         ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, "Row 2 .* no label"),
         ({"x": np.where(X[3, 0, 0] == X, np.nan, X)[3:], "y": Y[3:]}, "Row 0 .* NaN"),
-        ({"x": noise(6, 3, 8, 8), "y": Y}, "channels-first"),
+        ({"x": X, "y": np.ones((6, 3))}, "Multi-label targets are not supported"),
+        ({"x": noise(6, 8, 8, 8), "y": Y}, "looks like volumes"),
+        ({"x": noise(6, 8, 8, 8, 1), "y": Y}, "Volumes are not supported"),
+        ({"x": X / 255, "y": Y, "x_test": 1.0 * X, "y_test": Y}, "differ in scale"),
         ({"x": X, "y": Y, "site": [1, 2]}, "2 entries"),
         ({"x": X, "y": np.array([{}] * 6)}, "no Python objects"),
     ],
@@ -91,7 +130,7 @@ def write_leaf(path, users):
         for u, r in users.items()
     }
     sizes = list(map(len, users.values()))
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"users": list(users), "num_samples": sizes, "user_data": data}))
 
 
@@ -104,6 +143,18 @@ def test_leaf(tmp_path):
     assert names(dataset.site, dataset.sites) == ["f1", "f1", "f2", "f3", "f3", "f1"]
     assert dataset.role.tolist() == [0, 0, 0, 0, 0, 2]
     assert load(tmp_path, leaf_client="file").site.tolist() == [0, 0, 0, 1, 1, 0]
+
+
+def test_femnist_as_leaf_builds_it_and_split_by_user(tmp_path):
+    write_leaf(tmp_path / "data" / "train" / "all_data_0.json", {"f1": [0, 1], "f3": [2, 3]})
+    write_leaf(tmp_path / "data" / "test" / "all_data_0.json", {"f2": [4, 5]})
+    write_leaf(tmp_path / "data" / "all_data" / "all_data_0.json", {"f4": [0]})
+    grey(tmp_path / "data" / "raw_data" / "by_class" / "30" / "0.png", 0)
+    assert load(tmp_path).digest == load(tmp_path / "data").digest
+    with pytest.warns(UserWarning, match="1 of 3 sites have no training images"):
+        _, federation = build({"data.source": tmp_path, "method.name": "fedavg"})
+    assert federation.clients == 2
+    np.testing.assert_array_equal(federation.global_test.x[..., 0], X[4:])
 
 
 def test_leaf_with_a_wrong_count_is_refused(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 
 from lightyear_jax import InputError
 from lightyear_jax.core import host
-from lightyear_jax.data import image_files
+from lightyear_jax.data import image_files, pictures
 from tests.data.files import grey, load, names, noise, save, values
 
 
@@ -56,7 +56,7 @@ def test_images_that_cannot_fit_are_refused_before_decoding(tmp_path, monkeypatc
     grey(tmp_path / "a" / "0.png", 1)
     grey(tmp_path / "b" / "0.png", 2)
     monkeypatch.setattr(host, "memory_bytes", lambda: 10**8)
-    monkeypatch.delattr(image_files, "_read_image")
+    monkeypatch.delattr(pictures, "read")
     with pytest.raises(InputError, match=r"would take 128 MB.* 100 MB.* Lower data\.size"):
         load(tmp_path, size=8000)
 

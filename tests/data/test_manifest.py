@@ -44,6 +44,11 @@ AS_SAVED = {
     "windows paths": lambda text: text.replace("/", "\\"),
     "zero-padded ids": lambda text: text.replace(",1,7,", ",01,007,", 1),
     "full-width digits": lambda text: text.replace(",7,", ",７,", 1),
+    "case": lambda text: text.replace("benign", "Benign", 1),
+    "other headers": lambda text: text.replace("site,patient,split", "client_id,Patients,subset"),
+    "a note over lines": lambda text: text.replace("split", "split,note").replace(
+        "test", 'test,"a\nb"'
+    ),
     "quotes and spaces": lambda text: text.replace(",benign,", ', "benign",'),
 }
 
@@ -51,6 +56,25 @@ AS_SAVED = {
 @pytest.mark.parametrize("change", AS_SAVED)
 def test_a_manifest_as_people_save_it(manifest, change):
     assert load(manifest(AS_SAVED[change](CLEAN))).digest == load(manifest(CLEAN)).digest
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_names_survive_each_encoding(manifest, encoding):
+    dataset = load(manifest(CLEAN.replace("benign", "bénin – 5€"), encoding))
+    assert dataset.classes == ("bénin – 5€", "malignant")
+
+
+def test_names_that_look_blank(manifest):
+    text = CLEAN.replace("benign", "-").replace("malignant", "+").replace(",2,", ",NA,")
+    with pytest.warns(UserWarning, match="NA is read as a site's name"):
+        dataset = load(manifest(text))
+    assert (dataset.classes, dataset.sites) == (("+", "-"), ("1", "10", "NA"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("patient", "case_id"), ("split", "usage")])
+def test_a_column_that_looks_meant_is_warned_of(manifest, old, new):
+    with pytest.warns(UserWarning, match=f"not used: {new}. If one is the {old},"):
+        load(manifest(CLEAN.replace(old, new)))
 
 
 def test_utf_16_and_numbers_for_labels(manifest):
@@ -65,7 +89,7 @@ def test_utf_16_and_numbers_for_labels(manifest):
         ("1.png,malignant", "1.png,", "row 3: the label is empty"),
         ("1.png,malignant", "1.png,N/A", "row 3: the label is empty"),
         (",8,", ",#DIV/0!,", "row 4: the patient is empty"),
-        ("1.png,malignant", "1.png,Benign", "row 3: the label 'Benign' is 'benign' elsewhere"),
+        ("8,validation", '8,validation,"', "row 4: a quote is never closed"),
         ("scans/1", "scans/0", "row 3 repeats the image of .*row 2"),
         (",8,", ",7,", "row 4: patient 7 has another split"),
         ("test\n", "holdout\n", "row 5: the split is 'holdout'"),

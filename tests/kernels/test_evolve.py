@@ -1,5 +1,6 @@
 from functools import partial
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -109,3 +110,31 @@ def test_masked_rows_count_for_nothing_under_vmap():
 def test_refusals(options, message):
     with pytest.raises(InputError, match=message):
         evolve(MODEL, START, X, Y, **options)
+
+
+@pytest.mark.parametrize("shape", [(30,), (30, 1), (30, 3)])
+def test_real_targets_are_fitted_as_least_squares_fits_them(shape):
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.normal(size=(30, 4))), np.float32(rng.normal(3, 2, size=shape))
+    model = nn.Dense(y.size // 30)
+    start = model.init(jax.random.key(0), x)
+    fit = partial(evolve, model, start, x, lr=0.002, steps=(20_000,))
+    wanted = np.linalg.lstsq(np.c_[np.ones(30), x], y.reshape(30, -1))[0]
+    assert_close(jax.jit(partial(fit, loss="squared"))(y)[0], wanted, 1e-2)
+    with pytest.warns(UserWarning, match='fitted with loss="squared"'):
+        assert_close(fit(y)[0], wanted, 1e-2)
+
+
+def test_probabilities_and_whole_floats_are_labels():
+    for y in (np.eye(10)[Y], np.float32(Y)):
+        assert error(step(START, X, y)[0], step(START, X, Y)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("label", [10, -1, 0.5])
+def test_a_label_that_is_no_output(label):
+    y = np.array([label, *Y[1:]])
+    with pytest.raises(InputError, match=f"the label {label}, and the outputs stand for 0 to 9"):
+        evolve(MODEL, START, X, y)
+    found, info = step(START, X, y)
+    assert np.isnan(info["losses"]).all()
+    assert_close(found, START, 0)

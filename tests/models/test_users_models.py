@@ -1,4 +1,5 @@
 import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
@@ -84,3 +85,92 @@ def test_an_error_points_at_the_users_line(tmp_path, source, message):
 def test_logits_of_the_wrong_shape_are_refused():
     with pytest.raises(InputError, match=r"shape \(1, 10\), but the model gives \(1, 7, 7, 10\)"):
         run_tiny(model=nn.Dense(10))
+
+
+class Told(nn.Module):
+    """The reference: its mode is an argument."""
+
+    num_classes: int
+
+    def layers(self, x, train):
+        x = nn.Dense(8)(x.reshape(len(x), -1))
+        x = nn.BatchNorm(momentum=0.5)(x, not train)
+        x = nn.Dropout(0.3, deterministic=not train)(x)
+        return nn.Dense(self.num_classes)(x)
+
+    @nn.compact
+    def __call__(self, x, train):
+        return self.layers(x, train)
+
+
+class Field(Told):
+    train: bool
+
+    @nn.compact
+    def __call__(self, x):
+        return self.layers(x, self.train)
+
+
+class AlwaysTraining(Told):
+    @nn.compact
+    def __call__(self, x):
+        return self.layers(x, True)
+
+
+class Sowing(Told):
+    @nn.compact
+    def __call__(self, x, train):
+        self.sow("losses", "activity", x.mean())
+        return self.layers(x, train)
+
+
+@pytest.mark.filterwarnings("ignore:What the model sows into losses")
+def test_every_way_to_write_a_mode_trains_and_predicts_alike():
+    def logits(model):
+        return run_tiny({"rounds": 1}, model=model).predict(small_images()["x_test"][:9])
+
+    wanted = logits(Told)
+    for model in (Field, Field(10, train=True), AlwaysTraining, Sowing):
+        np.testing.assert_allclose(logits(model), wanted, atol=1e-5, err_msg=str(model))
+
+
+def test_other_randomness_in_evaluation_is_refused():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(10)(x.reshape(len(x), -1) + jax.random.normal(self.make_rng("noise")))
+
+    with pytest.raises(InputError, match="draws random numbers in evaluation"):
+        run_tiny(model=Noisy())
+
+
+def test_an_nnx_class_that_freezes_a_norm_sows_and_has_a_mode():
+    from flax import nnx
+
+    class Net(nnx.Module):
+        def __init__(self, num_classes, rngs):
+            self.training = True
+            self.frozen = nnx.BatchNorm(49, use_running_average=True, rngs=rngs)
+            self.live = nnx.BatchNorm(49, rngs=rngs)
+            self.out = nnx.Linear(49, num_classes, rngs=rngs)
+
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x)
+            x = x.reshape(len(x), -1)
+            return self.out(self.frozen(x) + self.live(x)) + (0 if self.training else 1000)
+
+    result = run_tiny({"rounds": 1}, model=Net)
+    statistics = result.models["batch_stats"]
+    assert not statistics["frozen"]["mean"].any()
+    assert statistics["live"]["mean"].all()
+    assert result.predict(small_images()["x_test"]).min() > 900
+
+
+def test_an_nnx_module_that_was_left_in_eval_is_not_frozen():
+    from flax import nnx
+
+    namespace = {}
+    exec(NNX, namespace)
+    module = namespace["make"](10, nnx.Rngs(3))
+    module.eval()
+    assert not np.isin(flat(run_tiny(model=module).models["batch_stats"]), [0, 1]).any()

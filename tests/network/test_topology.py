@@ -55,6 +55,9 @@ def test_erdos_renyi_has_its_mean_degree():
         "0 1\n1.0 2.0\n",
         "\ufeffsource;target\r\n\r\n0;1\r\n1;2",
         '# a line\n"0","1"\n1\t2 # end\n2,1\n',
+        "0 1 {}\n1 2 {'colour': 'red'}\n",
+        "0.000000000000000000e+00 1.000000000000000000e+00\n1.0e+00 2.0e+00\n",
+        '# "a note\nfrom,to,note\n0,1,ok\n1,2,"a, b"\n',
     ],
 )
 def test_edge_lists_as_people_write_them(tmp_path, text):
@@ -62,11 +65,20 @@ def test_edge_lists_as_people_write_them(tmp_path, text):
     assert graphs(tmp_path / "edges.csv", 4) == [[[1], [0, 2], [1], []]]
 
 
+@pytest.mark.parametrize("text", ["0 1 0.5\n", "0 1 {'weight': 2}\n", "a,b,weight\n0,1,2\n"])
+def test_weights_are_warned_of(tmp_path, text):
+    (tmp_path / "edges.txt").write_text(text)
+    with pytest.warns(UserWarning, match="weights .* are not used"):
+        assert graphs(tmp_path / "edges.txt", 2) == [[[1], [0]]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("0 1\n1 4\n", "row 2.* from 0 to 3"),
-        ("0 1 0.5\n", "row 1"),
+        ("0 1 2\n", "row 1"),
+        ("0.0 1.0 0.0\n1.0 0.0 1.0\n", "row 1"),
+        ("a,1\n1,2\n", "row 1"),
         ("0,1\n#REF!,2\n", "row 2"),
         ("a,b\n", "no edges"),
     ],

@@ -142,3 +142,29 @@ def test_invalid_toml_names_its_line(tmp_path):
     (tmp_path / "a.toml").write_text("[method]\nname = fedavg\n")
     with pytest.raises(InputError, match=r"line 2.* Text needs quotes"):
         config.load(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("deep.toml", "nested too deeply"),
+        ("data.partition=deep.json", "nested too deeply"),
+        ("a." * 2000 + "a={b=1}", "nested too deeply"),
+        ("data.split=[1e308,1e308,1]", "is not valid"),
+        ("topology.name=regular topology.dynamic=true rounds=1000000", "over the limit"),
+        ("model.name=vit model.depth=1000000", "at most 200"),
+        ("model.hidden=1000000000000", "needs about"),
+        (
+            "data.clients=9000000 data.partition=dirichlet_overlap data.samples_per_client=8000",
+            "would take",
+        ),
+    ],
+    ids=range(8),
+)
+def test_absurd_input_is_refused(lightyear, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "deep.toml").write_text("a = " + "[" * 5000 + "]" * 5000)
+    (tmp_path / "deep.json").write_text("[" * 100_000 + "]" * 100_000)
+    status, _, errors = lightyear("check", *words.split())
+    assert status == 2
+    assert message in errors

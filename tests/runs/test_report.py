@@ -2,9 +2,15 @@
 
 import csv
 import json
+import shutil
+import subprocess
 
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
+
+from lightyear_jax.runs.report import formats
+from lightyear_jax.runs.report.tables import Table
 
 NAME = "=50% of a_b & <c> | $d$"
 # Each seed's (honest_mean, validation_mean) in rounds 1 to 3.
@@ -29,7 +35,7 @@ def folder(tmp_path):
             write(run / "metrics.jsonl", *lines)
             write(run / "summary.json", {**lines[-1], "metric": "accuracy", "attackers": [0]})
             write(run / "diagnostics.jsonl", *[{"accepted": [[1], [2], [0, 1]]}] * 3)
-            write(run / "run.json", {"classes": ["a", "b"], "class_mix": [[1, 2], [3, 0], [2, 2]]})
+            write(run / "run.json", {"classes": ["_a", "b"], "class_mix": [[1, 2], [3, 0], [2, 2]]})
             about = {"variant": NAME, "point": {"attack.clients": attackers}, "seed": seed}
             cells.append(about | {"candidate": {}, "rounds": 3, "run": run.name, "refusal": None})
     write(tmp_path / "sweep.json", {"cells": cells})
@@ -75,3 +81,60 @@ def test_refusals(lightyear, folder, words, message):
     status, _, errors = lightyear("report", folder, *words)
     assert status == 2
     assert message in errors
+
+
+def edit_cells(folder, change):
+    manifest = json.loads((folder / "sweep.json").read_text())
+    (folder / "sweep.json").write_text(json.dumps(manifest | {"cells": change(manifest["cells"])}))
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(
+    ("values", "header"),
+    [([{"lr": 1}, {"epochs": 1}], "| lr=1 | epochs=1 |"), ([1, "1"], "| 1 | '1' |")],
+)
+def test_values_that_read_alike_keep_their_own_cells(lightyear, folder, values, header):
+    edit_cells(
+        folder,
+        lambda cells: [c | {"point": {"train": values[n // 2]}} for n, c in enumerate(cells)],
+    )
+    lightyear("report", folder)
+    assert header in (folder / "table.md").read_text()
+
+
+def test_figures_name_every_class_and_their_seed(lightyear, folder, monkeypatch):
+    texts = []
+
+    def read(figure, path, **_):
+        titles = [ax.get_title() for ax in figure.axes]
+        for legend in figure.legends:
+            titles += [text.get_text() for text in (legend.get_title(), *legend.get_texts())]
+        texts.append("\n".join(titles))
+
+    monkeypatch.setattr(Figure, "savefig", read)
+    edit_cells(folder, lambda cells: [cell for cell in cells if cell["seed"] == 1])
+    lightyear("report", folder)
+    assert all("seed 1" in text for text in texts)
+    assert texts[-1].endswith("b\n_a")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_cut_log_is_no_result(lightyear, folder):
+    log = folder / "runs" / "1-0" / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-20])
+    _, output, errors = lightyear("report", folder)
+    assert "60.0 (1; 1 missing)" in output
+    assert "metrics.jsonl is damaged" in errors
+
+
+def test_any_text_compiles_as_latex(tmp_path):
+    names = [NAME, "Δ ≥ ω·µ² → ∞", 'ℝ «Łódź» ę "x"', "Москва 東京 😀\x00", "[a]*\\^~{}"]
+    latex = formats.latex(Table("α ≤ ½", ["name", "ε"], [[name, "1 ± 2"] for name in names], 1))
+    assert r"{\ensuremath{\Delta}} {\ensuremath{\geq}} {\ensuremath{\omega}}" in latex
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed")
+    preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "a.tex").write_text(rf"{preamble}{latex}\end{{document}}", encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "a.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -161,3 +162,20 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match=r"format version 99.* Upgrade"):
         load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.* is damaged")
+@pytest.mark.parametrize("name", ["metrics.jsonl", "summary.json", "config.toml"])
+def test_a_cut_record_misleads_nobody_and_the_same_command_mends_it(lightyear, tmp_path, name):
+    whole = run_tiny(out=tmp_path)
+    content = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(content[: content.index(b"\n", len(content) // 2)])
+    told = pytest.raises((InputError, UserWarning), match=r"cut short|damaged")
+    with told, warnings.catch_warnings(action="error"):
+        _ = load(tmp_path).models
+    if name == "metrics.jsonl":
+        assert "1 missing" in lightyear("report", tmp_path)[1]
+    run_tiny(out=tmp_path)
+    assert load(tmp_path).summary == whole.summary
+    assert without_seconds(load(tmp_path).metrics) == without_seconds(whole.metrics)
+    assert (flat(load(tmp_path).models) == flat(whole.models)).all()

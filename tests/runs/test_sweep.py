@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from lightyear_jax import load
-from lightyear_jax.runs import grid
+from lightyear_jax.runs import grid, settings
 from lightyear_jax.runs.report import results
 from tests.helpers import finish, start
 
@@ -50,6 +50,12 @@ def test_precedence_is_base_variant_grid_command_line(sweep_file):
     )
     (cell,) = grid.expand(path, {"train.lr": 0.9})
     assert (cell.config.run.rounds, cell.config.run.seed, cell.config.train.lr) == (7, 4, 0.9)
+
+
+def test_a_quoted_key_on_the_command_line(sweep_file):
+    overrides = settings.parse_overrides(['grid."method.name"=["local", "fedavg"]'])
+    cells = grid.expand(sweep_file("[grid]\n'method.name' = ['krum']"), overrides)
+    assert [cell.config.method.name for cell in cells] == ["local", "fedavg"]
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -1,6 +1,7 @@
 """Figures fit for print, each as a PDF and a PNG."""
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from lightyear_jax.core.errors import human_bytes
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.runs.report import tables
 from lightyear_jax.runs.report.results import Group, Run
-from lightyear_jax.runs.report.tables import Layout, text
+from lightyear_jax.runs.report.tables import Layout
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ _STYLE: Any = {
     "pdf.fonttype": 42,
     "text.parse_math": False,  # a dollar sign in a label is text
     "savefig.dpi": 200,
+    "savefig.bbox": "tight",  # a long name widens the page, and is never cut
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
@@ -92,7 +94,7 @@ class Figures:
             figure = Figure(figsize=(max(7, 1 + 1.9 * len(runs)), 7), layout="constrained")
             top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, 4]).flat
             self._curves(top.subplots(), self.groups, "round")
-            top.legend(*self._legend(""), loc="outside right center")
+            top.legend(*self._legend(""), title=self._seeds, loc="outside right center")
             _draw_acceptance(bottom, runs)
             yield figure
 
@@ -104,22 +106,25 @@ class Figures:
             )
             if about and about["class_mix"]:
                 title = _title(group, [key for key in group.labels if key.startswith("data")])
+                title = f"{title}\n{_seed(group.done[0])}".strip()
                 mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
+        shared = len({tuple(classes) for classes, _ in mixes.values()}) == 1
         for figure, panels in _pages(list(mixes.items())):
             for ax, (title, (classes, counts)) in panels:
                 counts = counts[:_MOST_CLIENTS]
                 palette = mpl.colormaps["tab10" if len(classes) <= 10 else "tab20"]
                 ends, edges = counts.cumsum(1), np.arange(len(counts) + 1) - 0.5
-                for label, name in reversed(list(enumerate(classes[: counts.shape[1]]))):
-                    ax.stairs(
-                        ends[:, label], edges, fill=True, color=palette(label % 20), label=name
-                    )
+                areas = [
+                    ax.stairs(ends[:, label], edges, fill=True, color=palette(label % 20))
+                    for label in reversed(range(counts.shape[1]))
+                ]
                 ax.set(title=title, xlabel="client", ylabel="samples")
                 ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-            if len(classes) <= 20:
-                figure.legend(
-                    *ax.get_legend_handles_labels(), title="class", loc="outside right upper"
-                )
+                if len(classes) <= 20 and not shared:
+                    ax.legend(areas, classes[: len(areas)][::-1], title="class", fontsize=6)
+            if len(classes) <= 20 and shared:
+                names = classes[: len(areas)][::-1]
+                figure.legend(areas, names, title="class", loc="outside right upper")
             yield figure
 
     @cached_property
@@ -132,14 +137,23 @@ class Figures:
                 records = run.folder.diagnostics
                 if (
                     records
+                    and len(records) >= len(run.lines)
                     and "accepted" in records[0]
                     and len(records[0]["accepted"]) <= _MOST_CLIENTS
                 ):
-                    runs["\n".join(filter(None, [self._series(group, ""), column]))] = run
+                    runs["\n".join(filter(None, [self._series(group, ""), column, _seed(run)]))] = (
+                        run
+                    )
         return dict(list(runs.items())[:6])
 
+    @cached_property
+    def _seeds(self) -> str:
+        """What a line stands for."""
+        seeds = {_seed(run) for group in self.groups for run in group.done}
+        return seeds.pop() if len(seeds) == 1 else "mean ± deviation\nover seeds"
+
     def _series(self, group: Group, without: str) -> str:
-        return ", ".join(text(group.labels[key]) for key in self.layout.rows if key != without)
+        return ", ".join(group.names[key] for key in self.layout.rows if key != without)
 
     def _styles(self, without: str) -> dict[str, dict[str, Any]]:
         names = dict.fromkeys(self._series(group, without) for group in self.groups)
@@ -162,7 +176,7 @@ class Figures:
             for ax, (title, groups) in page:
                 draw(ax, groups)
                 ax.set_title(title)
-            figure.legend(*self._legend(without), loc="outside right upper")
+            figure.legend(*self._legend(without), title=self._seeds, loc="outside right upper")
             yield figure
 
     def _band(
@@ -177,7 +191,7 @@ class Figures:
         band = np.clip([mean - deviation, mean + deviation], 0, 100 if scale > 1 else None)
         ax.fill_between(x, *band, color=style["color"], alpha=0.1, lw=0)
         if (place := ax.get_subplotspec()) and place.is_first_col():
-            ax.set_ylabel(self.label)
+            ax.set_ylabel(textwrap.fill(self.label, 30))
         ax.grid(axis="y", alpha=0.25)
 
     def _curves(self, ax: Axes, groups: list[Group], along: str) -> None:
@@ -221,8 +235,12 @@ class Figures:
 _NAMES = ("overview", "curves", "bytes", "attackers", "acceptance", "class_mix")
 
 
+def _seed(run: Run) -> str:
+    return f"seed {run.entry['seed']}"
+
+
 def _title(group: Group, keys: Sequence[str]) -> str:
-    return "\n".join(f"{key} = {text(group.labels[key])}" for key in keys)
+    return "\n".join(f"{key} = {group.names[key]}" for key in keys)
 
 
 def _pages(panels: list[T]) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:

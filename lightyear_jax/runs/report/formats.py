@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,27 +11,8 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from lightyear_jax.runs.report import tex
 from lightyear_jax.runs.report.tables import Table
-
-
-def _greek_name(letter: str) -> str:
-    return unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
-
-
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},
-    **{letter: f"$\\{_greek_name(letter)}$" for letter in "αβγδεηθκλμξρστ"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "–": "--",
-    "\n": " ",
-}
 
 
 def markdown(table: Table) -> str:
@@ -49,14 +29,12 @@ def markdown(table: Table) -> str:
 
 def latex(table: Table) -> str:
     """A `table` environment, which needs the booktabs package."""
-
-    def escaped(cell: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in cell)
-
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows))
+    header, *rows = (
+        " & ".join(map(tex.escaped, row)) + r" \\" for row in (table.header, *table.rows)
+    )
     alignment = "l" * table.label_columns + "r" * (len(table.header) - table.label_columns)
     lines = [
-        *(r"\begin{table}", r"\centering", rf"\caption{{{escaped(table.title)}}}"),
+        *(r"\begin{table}", r"\centering", rf"\caption{{{tex.escaped(table.title)}}}"),
         *(rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows),
         *(r"\bottomrule", r"\end{tabular}", r"\end{table}", ""),
     ]

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,12 @@ class Run:
         """done, diverged, refused, failed or missing."""
         if self.entry["refusal"]:
             return "refused"
+        if (
+            self.folder
+            and self.summary
+            and len(self.lines) < min(self.summary["round"], self.entry["rounds"])
+        ):
+            self.folder.warn_of_damage("metrics.jsonl")
         if self.summary and self.lines and self.lines[-1].get("diverged"):
             return "diverged"
         if self.summary and len(self.lines) == self.entry["rounds"]:
@@ -63,12 +69,14 @@ class Group:
 
     Attributes:
       labels: `variant` and the grid's keys.
+      names: the labels' values as text, which differs wherever they do.
       runs: those of the chosen candidate.
       tuned: that candidate's values.
       untried: how many runs of the other candidates are still missing.
     """
 
     labels: dict[str, Any]
+    names: dict[str, str]
     runs: list[Run]
     tuned: Record
     untried: int
@@ -96,7 +104,7 @@ def read_runs(root: Path) -> list[Run]:
     entry |= {
         "seed": identity["seed"],
         "method": identity["method.name"],
-        "rounds": len(folder.metrics),
+        "rounds": (folder.summary or {}).get("round", len(folder.metrics)),
     }
     return [Run(entry, root, folder)]
 
@@ -122,10 +130,33 @@ def group(runs: list[Run], best: bool) -> list[Group]:
         known = [score for score in scores if score is not None]
         return len(known), statistics.fmean(known) if known else -math.inf
 
-    groups = []
+    groups, names = [], _names([labels_of(run) for run in runs])
     for candidates in cells.values():
         chosen = max(candidates.values(), key=merit)
         others = [run for seeds in candidates.values() if seeds is not chosen for run in seeds]
         untried = sum(run.status in ("missing", "failed") for run in others)
-        groups.append(Group(labels_of(chosen[0]), chosen, chosen[0].entry["candidate"], untried))
+        labels = labels_of(chosen[0])
+        own = {key: names[key, repr(value)] for key, value in labels.items()}
+        groups.append(Group(labels, own, chosen, chosen[0].entry["candidate"], untried))
     return groups
+
+
+def text(value: Any, keyed: bool = False) -> str:
+    if isinstance(value, dict):  # a grid value that sets several keys of one table
+        return " ".join(f"{key}=" * keyed + text(one, keyed) for key, one in value.items()) or "{}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _names(labels: list[dict[str, Any]]) -> dict[tuple[str, str], str]:
+    """For each key and the `repr` of each of its values, the plainest text that is its own."""
+    values: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in (item for own in labels for item in own.items()):
+        values[key][repr(value)] = value
+    names: dict[tuple[str, str], str] = {}
+    for key, own in values.items():
+        for write in (text, partial(text, keyed=True), repr):
+            written = list(map(write, own.values()))
+            if len({tuple(name.split()) for name in written}) == len(own):
+                break
+        names |= {(key, value): name for value, name in zip(own, written, strict=True)}
+    return names

@@ -3,11 +3,10 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from lightyear_jax.core.errors import InputError, human_bytes, suggest
 from lightyear_jax.runs.folder import Record
-from lightyear_jax.runs.report.results import Group, Run
+from lightyear_jax.runs.report.results import Group, Run, text
 
 PROBLEMS = ("diverged", "refused", "failed", "missing")
 _NOT_FRACTIONS = {"round", "seconds", "bytes_sent", "bytes_total"}
@@ -43,10 +42,10 @@ class Layout:
         return cls(list(rows), [key for key in rest if key not in rows])
 
     def row_of(self, group: Group) -> tuple[str, ...]:
-        return tuple(text(group.labels[key]) for key in self.rows)
+        return tuple(group.names[key] for key in self.rows)
 
     def column_of(self, group: Group) -> str:
-        return ", ".join(text(group.labels[key]) for key in self.columns)
+        return ", ".join(group.names[key] for key in self.columns)
 
     def table(self, title: str, groups: list[Group], cell: Callable[[Group], str]) -> Table:
         cells = {(self.row_of(group), self.column_of(group)): cell(group) for group in groups}
@@ -58,12 +57,6 @@ class Layout:
         return Table(
             title + by, [*self.rows, *(c or "result" for c in columns)], body, len(self.rows)
         )
-
-
-def text(value: Any) -> str:
-    if isinstance(value, dict):  # a grid value that sets several keys of one table
-        return " ".join(map(text, value.values()))
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def values(group: Group, metric: str, best: bool) -> list[float]:

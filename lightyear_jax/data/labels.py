@@ -1,0 +1,32 @@
+"""Classes by the names that users give them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import colours
+from lightyear_jax.data.dataset import Dataset, encode
+
+
+def class_named(name: str, dataset: Dataset) -> str | None:
+    """The class that `name` spells in any case. A mask's colour may be the number 0xRRGGBB."""
+    spellings = [name, *(own for own in dataset.classes if own.casefold() == name.casefold())]
+    if dataset.segmentation and name.isdecimal() and int(name) < 2**24:
+        spellings += map(colours.name, colours.parse([f"#{int(name):06x}"], "data.label_map"))
+    return next((one for one in spellings if one in dataset.classes), None)
+
+
+def in_order(dataset: Dataset, listed: Sequence[float | str]) -> Dataset:
+    """`dataset`, with exactly the `listed` classes."""
+    codes, names = encode([*map(str, listed), *dataset.classes])
+    wanted, own = codes[: len(listed)].tolist(), codes[len(listed) :].tolist()
+    if len(set(wanted)) < len(wanted):
+        raise InputError("data.classes lists a value twice. List each once.")
+    places = {code: place for place, code in enumerate(wanted)}
+    y = np.array([places.get(code, -1) for code in own], np.int32)[dataset.y]
+    if y.min() < 0:
+        label = dataset.classes[dataset.y[y.argmin()]]
+        raise InputError(f"data.classes lacks the label {label}. Add it, or remove its images.")
+    return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))

@@ -1,0 +1,55 @@
+"""Edge lists as people, spreadsheets, networkx and NumPy write them."""
+
+import re
+from pathlib import Path
+
+from lightyear_jax.core import host, tables
+from lightyear_jax.core.errors import InputError, warn
+
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # #REF! is a broken cell
+
+
+def read(path: Path, clients: int, directed: bool) -> list[set[int]]:
+    """Whom each client hears."""
+    text = re.sub("[\"']", " ", _COMMENT.sub("", host.read_text(path)))
+    senders: list[set[int]] = [set() for _ in range(clients)]
+    header: list[str] = []
+    has_edges = has_weights = False
+    for line, cells in tables.rows(text, " ,;|\t\xa0", path):
+        cells = [cell for cell in cells if cell]
+        numbers = [_number(cell) for cell in cells]
+        if not has_edges and numbers[0] is None and not _is_broken_edge(cells, numbers):
+            header = cells
+            continue
+        ids = [int(n) for n in numbers[:2] if n is not None and n.is_integer() and 0 <= n < clients]
+        is_weighted = "weight" in " ".join(header[2:3] + cells[2:]).lower() or (
+            len(cells) == 3 and cells[0].isdecimal() and not cells[2].isdecimal()
+        )
+        # More whole numbers may as well be a row of an adjacency list or matrix.
+        if len(ids) < 2 or (cells[2:] and numbers[2] is not None and not is_weighted):
+            raise InputError(
+                f"{path}, row {line}: {' '.join(cells)!r} is not an edge. "
+                f"Write two client ids from 0 to {clients - 1}."
+            )
+        has_edges = True
+        has_weights |= is_weighted and ("weight" in "".join(cells) or None not in numbers[2:3])
+        senders[ids[1]].add(ids[0])
+        if not directed:
+            senders[ids[0]].add(ids[1])
+    if not has_edges:
+        raise InputError(f"{path} lists no edges. Write two client ids a row.")
+    if has_weights:
+        warn(f"The weights in {path} are not used: every edge that it lists counts alike.")
+    return [ids - {client} for client, ids in enumerate(senders)]
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell)
+    except ValueError:
+        return None
+
+
+def _is_broken_edge(cells: list[str], numbers: list[float | None]) -> bool:
+    """Whether a row above the edges, which starts with no number, is no title or header either."""
+    return bool(re.match(r"\W*\d", cells[0])) or (len(cells) == 2 and numbers[1] is not None)

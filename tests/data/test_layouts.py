@@ -1,0 +1,118 @@
+"""Folders as data sets are distributed."""
+
+import numpy as np
+import pytest
+
+from lightyear_jax import InputError
+from tests.data.files import grey, load, names, noise, save, values
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def mask(number):
+    return (np.arange(64).reshape(8, 8) < 20 + number) * np.uint8(255)
+
+
+@pytest.mark.parametrize(
+    ("image", "its_mask"),
+    [
+        ("images/{split}/{n}.png", "masks/{split}/{n}.png"),
+        ("{split}/image/{n}.png", "{split}/mask/{n}.png"),
+        ("{split}_images/{n}.png", "{split}_masks/{n}.png"),
+        ("{split}/{n}.png", "{split}_masks/{n}_mask.gif"),
+        ("Images/{site}/{n}.png", "Ground Truth/{site}/{n}.png"),
+        ("{site}/scans/{n}.png", "{site}/labels/{n}_seg.png"),
+        ("{site}/img/{split}/image_{n}.png", "{site}/annotations/{split}/mask_{n}.png"),
+        ("{n}.png", "{n}_mask.png"),
+        ("{site}/scan ({n}).png", "{site}/scan ({n})_Mask.png"),
+        ("{site}/{n}.bmp", "{site}/{n}.png"),
+        ("{n}.png", "{n}.bmp"),
+    ],
+)
+def test_images_find_their_masks(tmp_path, image, its_mask):
+    facts = [("Oslo", "train"), ("Oslo", "val"), ("Rome", "test"), ("Rome", "train")]
+    for n, (site, split) in enumerate(facts):
+        pixels = noise(8, 8)
+        pixels[0, 0] = n
+        save(tmp_path / image.format(n=n, site=site, split=split), pixels)
+        save(tmp_path / its_mask.format(n=n, site=site, split=split), mask(n))
+    dataset = load(tmp_path)
+    order = np.argsort(values(dataset))
+    np.testing.assert_array_equal(dataset.y[order], [mask(n) > 0 for n in range(4)])
+    assert dataset.role[order].tolist() == ([0, 1, 2, 0] if "split" in image else [0] * 4)
+    assert dataset.sites == (("Oslo", "Rome") if "site" in image else ())
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels", "roles"),
+    [
+        (["A/benign", "A/cyst", "B/Benign", "B/CYST"], ["Benign", "CYST"] * 2, [0] * 4),
+        (["with_mask", "without_mask"], ["with_mask", "without_mask"], [0, 0]),
+        (["invalid", "valid"], ["invalid", "valid"], [0, 0]),
+        (["train/bad", "train/valid", "valid/valid"], ["bad", "valid", "valid"], [0, 0, 1]),
+        (["cat/train", "cat/valid", "dog/train"], ["cat", "cat", "dog"], [0, 1, 0]),
+    ],
+)
+def test_names_of_classes(tmp_path, folders, labels, roles):
+    for index, folder in enumerate(folders):
+        grey(tmp_path / folder / f"{index}.png", index)
+    dataset = load(tmp_path)
+    assert (names(dataset.y, dataset.classes), dataset.role.tolist()) == (labels, roles)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["scans/1.png", "gt/1.png"], "gt and scans are read as classes"),
+        (["a/1.png", "a/1.bmp", "b/1.png", "b/1.bmp"], "neither looks like a mask"),
+        (["x/A/1.png", "y/a/2.png"], "A and a count as two"),
+    ],
+)
+def test_doubtful_classes_are_warned_of(tmp_path, files, message):
+    for file in files:
+        save(tmp_path / file, noise(8, 8))
+    with pytest.warns(UserWarning, match=message):
+        assert len(load(tmp_path).classes) == 2
+
+
+def test_two_masks_of_one_image_are_refused(tmp_path):
+    for file in ("1.png", "1_mask.png", "1_mask_1.png"):
+        save(tmp_path / file, mask(0))
+    with pytest.raises(InputError, match="mask one image"):
+        load(tmp_path)
+
+
+def test_a_link_is_followed_unless_it_loops(tmp_path):
+    grey(tmp_path / "elsewhere" / "0.png", 1)
+    grey(tmp_path / "data" / "a" / "0.png", 0)
+    (tmp_path / "data" / "b").symlink_to("../elsewhere")
+    assert values(load(tmp_path / "data")) == [0, 1]
+    (tmp_path / "elsewhere" / "back").symlink_to("../data")
+    with pytest.raises(InputError, match="back links to a folder that holds it"):
+        load(tmp_path / "data")
+
+
+def test_isic19_needs_its_table_and_prefers_the_lightyear_authors(tmp_path):
+    for folder, n in np.ndindex(2, 3):
+        grey(tmp_path / f"ISIC_2019_Training_Input{'_preprocessed' * folder}" / f"I{n}.jpg", n)
+    (tmp_path / "ISIC_2019_Training_GroundTruth.csv").write_text("image,MEL,NV\nI0,0.0,1.0\n")
+    with pytest.raises(InputError, match="Copy train_test_split"):
+        load(tmp_path)
+    (tmp_path / "train_test_split").write_text("image,target,center,fold\nI0,0,0,train\n")
+    rows = "image,label,client_id,split\nI0,0,4,train\nI1,1,4,val\nI2,1,5,test\n"
+    (tmp_path / "fl_metadata.csv").write_text(rows)
+    dataset = load(tmp_path)
+    assert names(dataset.site, dataset.sites) == ["4", "4", "5"]
+    assert dataset.role.tolist() == [0, 1, 2]
+
+
+def test_camelyon17_with_the_lightyear_authors_split(tmp_path):
+    slide = "patient_004_node_4"
+    for name, splits in {"metadata": "010", "p2pfl_metadata": ["test", "train", "val"]}.items():
+        lines = [f"4,4,{x},9,{x % 2},0,{split}" for x, split in enumerate(splits)]
+        header = "patient,node,x_coord,y_coord,tumor,center,split"
+        (tmp_path / f"{name}.csv").write_text("\n".join([header, *lines]))
+    for x in range(3):
+        grey(tmp_path / "patches" / slide / f"patch_{slide}_x_{x}_y_9.png", x)
+    with pytest.warns(UserWarning, match="patients that were trained on"):
+        assert load(tmp_path).role.tolist() == [2, 0, 1]
