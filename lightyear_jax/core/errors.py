@@ -37,4 +37,4 @@ def human_bytes(count: float) -> str:
         if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
-    return f"{count:,.1f} TB"
+    return f"{count:,.1f} TB" if count < 1e6 else f"{count:.1e} TB"

@@ -14,6 +14,8 @@ from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.partitions import PARTITIONS
 
+HOST_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -50,6 +52,8 @@ def read_partition(dataset: Dataset, path: str) -> list[Rows]:
 
 def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     """Hold out, partition and split. It depends on nothing but these arguments."""
+    what = f"The lists of {options.clients:,} clients' samples"
+    host.require_memory(HOST_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
     patient_roles: dict[int, int] = {}
     holdout = _holdout(dataset, options.holdout, host_rng(seed, "holdout"))
     free = np.ones(len(dataset.y), bool)

@@ -3,11 +3,18 @@
 import flax.linen as nn
 from jax import Array
 
+from lightyear_jax.core.errors import InputError
+
 MAX_DEPTH = 200
 """Blocks in a stage. Each is traced and compiled, so a slip of the keyboard would take hours."""
 
 
 def halve(x: Array) -> Array:
+    if min(x.shape[1:3]) < 2:
+        raise InputError(
+            "The model halves the images more often than their size allows. "
+            "Give it fewer blocks, or raise data.size."
+        )
     return nn.max_pool(x, (2, 2), (2, 2))  # type: ignore[no-any-return]
 
 

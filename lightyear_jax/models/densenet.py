@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core.options import option
-from lightyear_jax.models.blocks import MAX_DEPTH, batch_norm, conv, stem_pool
+from lightyear_jax.models.blocks import batch_norm, conv, stem_pool
 
 
 class DenseNet121(nn.Module):
@@ -13,7 +13,7 @@ class DenseNet121(nn.Module):
 
     num_classes: int
     growth: int = option(32, "channels that each layer adds", ge=1)
-    depths: tuple[int, ...] = option((6, 12, 24, 16), "layers in each stage", ge=1, le=MAX_DEPTH)
+    depths: tuple[int, ...] = option((6, 12, 24, 16), "layers in each stage", ge=1, le=100)
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:

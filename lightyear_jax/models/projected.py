@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core import keys
+from lightyear_jax.core import host, keys
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.models.adapter import Model
 
@@ -21,6 +21,8 @@ class ProjectedModel(Model):
         super().__init__(input_shape)
         self.inner = inner
         dimensions = inner.input_shape[-1]
+        what, numbers = f"A projection to {dimensions:,}", math.prod(input_shape) * dimensions
+        host.require_memory(20 * numbers, what, "Lower method.projection.")
         draws = keys.host_rng(0, "projection").normal(size=(math.prod(input_shape), dimensions))
         self.matrix = (draws / math.sqrt(dimensions)).astype("float32")
 

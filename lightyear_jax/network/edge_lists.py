@@ -18,7 +18,7 @@ def read(path: Path, clients: int, directed: bool) -> list[set[int]]:
     for line, cells in tables.rows(text, " ,;|\t\xa0", path):
         cells = [cell for cell in cells if cell]
         numbers = [_number(cell) for cell in cells]
-        if not has_edges and numbers[0] is None and not _is_broken_edge(cells, numbers):
+        if not has_edges and set(numbers) == {None} and not re.match(r"\W*\d", cells[0]):
             header = cells
             continue
         ids = [int(n) for n in numbers[:2] if n is not None and n.is_integer() and 0 <= n < clients]
@@ -48,8 +48,3 @@ def _number(cell: str) -> float | None:
         return float(cell)
     except ValueError:
         return None
-
-
-def _is_broken_edge(cells: list[str], numbers: list[float | None]) -> bool:
-    """Whether a row above the edges, which starts with no number, is no title or header either."""
-    return bool(re.match(r"\W*\d", cells[0])) or (len(cells) == 2 and numbers[1] is not None)

@@ -16,6 +16,7 @@ from lightyear_jax.core.mapping import AXIS, ClientAxis
 from lightyear_jax.core.method import Method, State
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
+from lightyear_jax.data.splits import HOST_BYTES_A_CLIENT
 from lightyear_jax.methods.ntk_rule import KernelRound
 from lightyear_jax.methods.rule import Round, Rule, Setting
 from lightyear_jax.methods.server_round import ServerRound
@@ -23,7 +24,6 @@ from lightyear_jax.runs import devices, memory_needs
 from lightyear_jax.runs.sections import ComputeOptions
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
-_HOST_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
 
@@ -120,6 +120,6 @@ def _plan_memory(
     arrays = dataclasses.replace(arrays, axis=axis, images=images)
     device = needs.peak(width, judges * rule.judging_memory(setting, arrays.chunk(judges)))
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
-    lists = setting.clients * _HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
+    lists = setting.clients * HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
     process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
     return arrays, Footprint(device, process, trees.nbytes((state, model.shapes)))

@@ -78,7 +78,7 @@ def test_weights_are_warned_of(tmp_path, text):
         ("0 1\n1 4\n", "row 2.* from 0 to 3"),
         ("0 1 2\n", "row 1"),
         ("0.0 1.0 0.0\n1.0 0.0 1.0\n", "row 1"),
-        ("a,1\n1,2\n", "row 1"),
+        ("about 0,1\n1,2\n", "row 1"),
         ("0,1\n#REF!,2\n", "row 2"),
         ("a,b\n", "no edges"),
     ],

@@ -153,13 +153,14 @@ def test_invalid_toml_names_its_line(tmp_path):
         ("data.split=[1e308,1e308,1]", "is not valid"),
         ("topology.name=regular topology.dynamic=true rounds=1000000", "over the limit"),
         ("model.name=vit model.depth=1000000", "at most 200"),
+        ("model.name=cnn model.channels=[2,2,2,2,2,2]", "halves the images more often"),
         ("model.hidden=1000000000000", "needs about"),
         (
             "data.clients=9000000 data.partition=dirichlet_overlap data.samples_per_client=8000",
             "would take",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_absurd_input_is_refused(lightyear, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
