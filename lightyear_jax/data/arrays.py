@@ -1,5 +1,6 @@
 """Sources that are arrays already: `.npz` files, and mappings passed from Python."""
 
+import functools
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from lightyear_jax.data.dataset import MAX_CLASSES, ROLE_NAMES, SHRINK, Dataset,
 from lightyear_jax.data.options import DataOptions
 
 _PLAIN = DataOptions()
+_ABSENT = ["", "None", "nan"]
 _VOLUMES = "Volumes are not supported: give their slices as images, with each one's patient."
 
 
@@ -132,7 +134,7 @@ def _labels(y: Rows, x: Rows, origin: str) -> Rows:
     if y.dtype.kind in "buif":
         absent = ~np.isfinite(y).reshape(len(y), -1).all(axis=1)
     else:
-        absent = np.isin(y := _text(y), ["", "None", "nan"])
+        absent = np.isin(y := _text(y), _ABSENT)
     if absent.any():
         raise InputError(f"Row {absent.argmax()} of {origin} has no label. Mend or remove it.")
     if y.ndim == 3 and y.dtype.kind == "U":
@@ -150,7 +152,8 @@ def _advice(y: Rows) -> str:
 
 def _text(values: Rows) -> Rows:
     if values.dtype.kind in "SO":
-        each = [host.decode(v) if isinstance(v, bytes) else str(v) for v in values.ravel()]
+        decode = functools.cache(host.decode)  # a few names fill all rows
+        each = [decode(v) if isinstance(v, bytes) else str(v) for v in values.ravel()]
         values = np.reshape(each, values.shape)
     return np.char.strip(values.astype(str))
 
@@ -183,7 +186,7 @@ def _facts(
     facts, unread = {}, list(keys.unread)
     for fact, key in keys.facts.items():
         values = _text(np.ravel(arrays[key]))
-        absent = np.isin(values, ["", "nan", "None"])
+        absent = np.isin(values, _ABSENT)
         if key in keys.guessed and (
             len(values) != rows
             or absent.any()

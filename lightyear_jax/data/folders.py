@@ -71,23 +71,27 @@ def _without_split(names: Sequence[str]) -> tuple[list[str], Role]:
 
 
 def _labelled(root: Path, images: list[Path]) -> list[Entry]:
+    holders = {image.parent for image in images}
     beside = defaultdict(set)
-    for folder in {image.parent for image in images} - {root}:
+    for folder in holders - {root}:
         beside[folder.parent].add(folder.name.lower())
     # Beside classes and no other split, `valid` is a class, as in valid/ and invalid/.
     valid_is_a_class = any(
-        names & ROLE_NAMES.keys() == {"valid"} != names and parent not in {i.parent for i in images}
+        names & ROLE_NAMES.keys() == {"valid"} != names and parent not in holders
         for parent, names in beside.items()
-        if "valid" in names
     )
-    found = []
-    for image in images:
-        names = image.parent.relative_to(root).parts
+
+    def levels_of(folder: Path) -> tuple[list[str], Role]:
+        names = folder.relative_to(root).parts
         names = names[:-1] if names and names[-1].lower() == "images" else names
-        levels, role = _without_split(names)
         if valid_is_a_class and names and names[-1].lower() == "valid":
             levels, role = _without_split(names[:-1])
-            levels.append(names[-1])
+            return [*levels, names[-1]], role
+        return _without_split(names)
+
+    meanings, found = {folder: levels_of(folder) for folder in holders}, []
+    for image in images:
+        levels, role = meanings[image.parent]
         if len(levels) not in (1, 2):
             raise InputError(f"Cannot tell the class of {image}. {_LAYOUTS}")
         site = levels[0] if len(levels) == 2 else None

@@ -32,9 +32,8 @@ class MaskFile(NamedTuple):
                 name, np.asarray(image, np.uint8).clip(0, 255 if image.mode == "P" else 1), size
             )
             return cls(mask, _palette(image, mask.values.astype(np.uint8)))
-        if stored.shape[2] == 1:
-            return cls(Mask.of(name, stored[..., 0], size))
-        if stored.dtype != np.uint8 and np.all(stored[..., :3] == stored[..., :1]):
+        is_deep = stored.dtype != np.uint8
+        if stored.shape[2] == 1 or (is_deep and np.all(stored[..., :3] == stored[..., :1])):
             return cls(Mask.of(name, stored[..., 0], size))
         rgba = np.asarray(image.convert("RGBA"))
         is_black = image.has_transparency_data and not rgba[rgba[..., 3] > 0, :3].any()

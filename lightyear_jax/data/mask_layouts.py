@@ -38,12 +38,15 @@ def pairs(root: Path, paths: Sequence[Path]) -> list[tuple[Path, Path, tuple[str
 
 def warn_of_unpaired(entries: Sequence[Entry]) -> None:
     """Say so if what is read as a class may be the masks of another."""
+    labels = dict.fromkeys(entry.label or "" for entry in entries)
+    suspects = [label for label in labels if _without(_MASK, label) is not None]
+    if not suspects:
+        return
     stems = defaultdict(set)
     for entry in entries:
         stems[entry.label or ""].add(_plain_stem(entry.image))
-    for label, own in stems.items():
-        twins = [other for other in stems if other != label and stems[other] == own]
-        if twins and _without(_MASK, label) is not None:
+    for label in suspects:
+        if twins := [other for other in stems if other != label and stems[other] == stems[label]]:
             warn(
                 f"{label} and {twins[0]} are read as classes, though their files share names. "
                 "If they are masks and their images, call the folders masks and images."
@@ -59,7 +62,7 @@ def _without(words: str, name: str) -> str | None:
 
 def _by_folder(root: Path, paths: Sequence[Path]) -> list[_File]:
     """images/ beside masks/, at any depth. A class such as with_mask has no such partner."""
-    holders = {path.parent.relative_to(root) for path in paths}
+    holders = {folder.relative_to(root) for folder in {path.parent for path in paths}}
     children = defaultdict(set)
     for folder in {
         above for holder in holders for above in (holder, *holder.parents) if above.name
@@ -94,8 +97,10 @@ def _by_folder(root: Path, paths: Sequence[Path]) -> list[_File]:
 
 def _by_ending(root: Path, paths: Sequence[Path]) -> list[_File]:
     """F_mask.png beside F.png or F_image.png."""
-    images = {(p.parent, _plain_stem(p)) for p in paths if not _MASK_ENDING.search(p.stem)}
     masks = {path for path in paths if _MASK_ENDING.search(path.stem)}
+    if not masks:
+        return []
+    images = {(path.parent, _plain_stem(path)) for path in paths if path not in masks}
     if not any((mask.parent, _plain_stem(mask)) in images for mask in masks):
         return []
     return [_File(path, path in masks, _folders(root, path)) for path in paths]
@@ -150,9 +155,9 @@ def _paired(files: list[_File]) -> list[tuple[Path, Path, tuple[str, ...]]]:
     def matches(keys: list[tuple[object, _File]]) -> int:
         return len({k for k, f in keys if f.is_mask} & {k for k, f in keys if not f.is_mask})
 
-    stems = (lambda path: re.sub(r"[_-](mask|seg|segmentation)$", "", path.stem), _plain_stem)
-    exact, loose = map(keyed, stems)
-    keys = exact if 2 * matches(exact) == len(files) else max(loose, exact, key=matches)
+    keys = keyed(lambda path: re.sub(r"[_-](mask|seg|segmentation)$", "", path.stem))
+    if 2 * matches(keys) != len(files):
+        keys = max(keyed(_plain_stem), keys, key=matches)
     masks: dict[object, Path] = {}
     for key, file in keys:
         if file.is_mask and masks.setdefault(key, file.path) != file.path:
