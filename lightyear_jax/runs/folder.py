@@ -80,7 +80,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def check_continues(self, identity: Record, code: Record, rounds: int) -> None:
+    def check_same_run(self, identity: Record, code: Record) -> None:
         """Refuse a run that is not the one stored here."""
         if (description := self.description) is None:
             return
@@ -104,6 +104,11 @@ class RunFolder:
                 f"{self.path} holds another run. Choose another --out, or undo these changes:"
                 + "".join(changes)
             )
+
+    def check_within(self, rounds: int) -> None:
+        """Refuse to cut the stored run back to `rounds`."""
+        if self.description is None:
+            return
         if (done := max(len(self.metrics), (self.summary or {}).get("round", 0))) > rounds:
             raise InputError(
                 f"{self.path} holds {done} rounds already, more than rounds = {rounds}. "

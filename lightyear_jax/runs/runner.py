@@ -63,9 +63,8 @@ def execute(
         return _Run(experiment, None).finish(watch)
     folder, config = RunFolder(out), experiment.config
     with folder.locked() if devices.is_leader() else nullcontext():
-        folder.check_continues(
-            experiment.inputs.identity, experiment.inputs.code, config.run.rounds
-        )
+        folder.check_same_run(experiment.inputs.identity, experiment.inputs.code)
+        folder.check_within(config.run.rounds)
         if devices.largest(is_finished(folder, config.run.rounds)):
             if devices.is_leader() and folder.config is None:
                 folder.write_config(_as_toml(config.settings()))

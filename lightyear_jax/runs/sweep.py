@@ -119,7 +119,7 @@ def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
         note.unlink(missing_ok=True)
         is_ahead = rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
         if is_ahead or (folder.config and runner.is_finished(folder, rounds)):
-            folder.check_continues(job.inputs.identity, job.inputs.code, len(folder.metrics))
+            folder.check_same_run(job.inputs.identity, job.inputs.code)
         else:
             runner.execute(prepare(job.inputs), folder.path, watch)
     except InputError as error:
