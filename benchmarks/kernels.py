@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Figures, seconds, steady
-from lightyear_jax.data import fashion_mnist
+from lightyear_jax.data.readers import fashion_mnist
 from lightyear_jax.kernels import empirical_ntk, evolve
-from lightyear_jax.models.cnn import CNN
-from lightyear_jax.models.mlp import MLP
+from lightyear_jax.models.zoo.cnn import CNN
+from lightyear_jax.models.zoo.mlp import MLP
 
 MODELS = {"mlp": MLP(10, 100), "cnn": CNN(10, (8, 16), 32)}
 

@@ -14,7 +14,7 @@ import jax
 from jax.extend import source_info_util
 from jax.interpreters import ad
 
-from lightyear_jax.core import jaxprs
+from lightyear_jax.compute import jaxprs
 from lightyear_jax.kernels.neural_tangents_backend import library
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from benchmarks.harness import Figures, seconds, steady, trial
 from lightyear_jax import build
+from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import keys
-from lightyear_jax.runs import config, inputs, runner
+from lightyear_jax.runs import runner
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import prepare
 
@@ -77,7 +78,7 @@ def _as_matrix(stack: Any) -> tuple[np.ndarray, list[tuple[int, ...]]]:
 
 def whole_run(settings: dict[str, Any]) -> Figures:
     """A run with its evaluation and checkpoint, beside the memory that `check` predicts."""
-    experiment = prepare(inputs.load(config.load(settings)))
+    experiment = prepare(loading.load(parsing.load(settings)))
     with tempfile.TemporaryDirectory() as folder:
         lines = runner.execute(experiment, folder).metrics
     time = float(np.median([line["seconds"] for line in lines]))

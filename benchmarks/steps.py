@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Figures, trial
+from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import trees
-from lightyear_jax.runs import config, evaluation, inputs
+from lightyear_jax.runs import evaluation
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import prepare
 
@@ -18,7 +19,7 @@ def model(settings: dict[str, Any], side: int, masks: bool, file: str | None) ->
     count = settings["data.clients"] * settings["data.samples_per_client"]
     x = rng.integers(256, size=(count, side, side, 3), dtype=np.uint8)
     y = rng.integers(10, size=(count, side, side) if masks else count, dtype=np.uint8)
-    experiment = prepare(inputs.load(config.load(settings, data=(x, y))))
+    experiment = prepare(loading.load(parsing.load(settings, data=(x, y))))
     programs = Programs(experiment.method, experiment.federation(), seed=0)
     held, steps = [programs.init()], []
 

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightyear_jax import _moved  # noqa: F401
+
 if TYPE_CHECKING:
     from lightyear_jax.core.errors import InputError
     from lightyear_jax.runs.experiment import build

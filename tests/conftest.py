@@ -36,7 +36,7 @@ import tomli_w
 from hypothesis import settings
 
 from lightyear_jax import cli
-from lightyear_jax.data import fashion_mnist
+from lightyear_jax.data.readers import fashion_mnist
 from lightyear_jax.runs import compiled
 from tests.helpers import TINY, small_images
 
@@ -80,7 +80,7 @@ def full_fashion_mnist():
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("lightyear_jax.runs.report.figures.Figures.write", lambda *_: [])
+    monkeypatch.setattr("lightyear_jax.report.figures.Figures.write", lambda *_: [])
 
 
 @pytest.fixture

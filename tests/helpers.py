@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from lightyear_jax import run
-from lightyear_jax.data import fashion_mnist
+from lightyear_jax.data.readers import fashion_mnist
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"

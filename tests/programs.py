@@ -5,7 +5,7 @@ import math
 import jax
 from jax.extend import core
 
-from lightyear_jax.core.method import State
+from lightyear_jax.methods.rounds.method import State
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.placement import state_shapes
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from lightyear_jax.runs import config
+from lightyear_jax.config import parsing
 from tests.data.files import grey, load, noise, values
 from tests.helpers import ROOT
 
@@ -50,7 +50,7 @@ def test_examples_run(lightyear, name):
 
 def test_the_documented_defaults_are_the_defaults():
     write_examples(ROOT / "docs" / "config.md")
-    assert config.load("defaults.toml").settings() == config.load({}).settings()
+    assert parsing.load("defaults.toml").dotted_keys() == parsing.load({}).dotted_keys()
 
 
 def test_the_tiny_imagenet_recipe():

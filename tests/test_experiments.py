@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from lightyear_jax import load
-from lightyear_jax.runs import config, grid
+from lightyear_jax.config import grid, parsing
 from tests.helpers import ROOT
 
 EXPERIMENTS = ROOT / "experiments"
@@ -18,7 +18,7 @@ def configs_of(file, overrides):
     path = EXPERIMENTS / file
     if grid.is_sweep(path):
         return [cell.config for cell in grid.expand(path, overrides)]
-    return [config.load(path, overrides)]
+    return [parsing.load(path, overrides)]
 
 
 @pytest.mark.parametrize("file", FILES)

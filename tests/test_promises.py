@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from lightyear_jax import cli, load
+from lightyear_jax.config.parsing import SECTIONS
+from lightyear_jax.config.sections import RunOptions
 from lightyear_jax.core import options
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.catalogue import MODELS
 from lightyear_jax.network.attacks import ATTACKS
-from lightyear_jax.runs.config import SECTIONS
 from lightyear_jax.runs.folder import FORMAT_VERSION
 from lightyear_jax.runs.result import Result
-from lightyear_jax.runs.sections import RunOptions
 from tests.helpers import FIXTURES, assert_close
 
 # Members that the rounds use among themselves, and that the docs do not offer.

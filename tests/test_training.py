@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 from scipy.special import softmax
 
-from lightyear_jax.core.samples import Samples
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.data.dataset import IGNORED
 from lightyear_jax.training import losses, metrics
 from lightyear_jax.training.augment import augment

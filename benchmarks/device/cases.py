@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-Settings = dict[str, Any]
+DottedKeys = dict[str, Any]
 
 
 class Case(NamedTuple):
@@ -15,27 +15,27 @@ class Case(NamedTuple):
       rounds: how many rounds are timed together.
     """
 
-    settings: Settings
-    small: Settings
+    settings: DottedKeys
+    small: DottedKeys
     twin: str = ""
     chunks: tuple[int, ...] = ()
     rounds: int = 5
 
-    def sized(self, small: bool) -> Settings:
+    def sized(self, small: bool) -> DottedKeys:
         return self.settings | (self.small if small else {})
 
 
-def _clients(count: int, train: int, validation: int = 0) -> Settings:
+def _clients(count: int, train: int, validation: int = 0) -> DottedKeys:
     sizes = {"data.samples_per_client": train + validation, "data.split": [train, validation, 0]}
     return {"data.clients": count, **sizes}
 
 
-def _sgd(lr: float, batch: int, epochs: int = 1) -> Settings:
+def _sgd(lr: float, batch: int, epochs: int = 1) -> DottedKeys:
     options = {"optimizer": "sgd", "lr": lr, "batch_size": batch, "epochs": epochs}
     return {f"train.{key}": value for key, value in options.items()}
 
 
-def _cohort(method: str, size: int) -> Settings:
+def _cohort(method: str, size: int) -> DottedKeys:
     return {"method.name": method, "method.clients_per_round": size}
 
 

@@ -1,1 +1,1 @@
-"""Running a traced program fast on a CPU."""
+"""Mapping over clients, samples and devices, and reading traced programs."""

@@ -1,1 +1,1 @@
-"""The method protocol, the federation, and the array machinery under both."""
+"""Pytrees, random keys, options and errors."""

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from lightyear_jax.core.groups import Profile
-from lightyear_jax.core.mapping import ClientAxis
-from lightyear_jax.core.samples import Listing, Samples, Split
+from lightyear_jax.compute.groups import Profile
+from lightyear_jax.compute.mapping import ClientAxis
+from lightyear_jax.compute.samples import Listing, Samples, Split
 from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import colours
 from lightyear_jax.data.dataset import Dataset, encode
+from lightyear_jax.data.readers import colours
 
 
 def class_named(name: str, dataset: Dataset) -> str | None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.options import DataOptions
+from lightyear_jax.host import machine
 
 
 def iid(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
@@ -52,7 +52,7 @@ def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> lis
     _require(len(labels), 1, size, "data.samples_per_client")
     # Each index is held in several lists and on the devices.
     what = f"Listing {size:,} samples for each of {options.clients:,} clients"
-    host.require_memory(
+    machine.require_ram(
         28 * size * options.clients, what, "Lower data.clients or data.samples_per_client."
     )
     pools = _by_class(labels)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import SHRINK, Dataset, Rows
+from lightyear_jax.host import machine
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -62,7 +62,7 @@ def conform_dataset(
 
 def allocate(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
     what = f"{count:,} images of {'×'.join(map(str, shape))}"
-    host.require_memory(count * math.prod(shape) * dtype.itemsize, what, SHRINK)
+    machine.require_ram(count * math.prod(shape) * dtype.itemsize, what, SHRINK)
     return np.empty((count, *shape), dtype)
 
 

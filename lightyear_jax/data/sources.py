@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from lightyear_jax.core.errors import InputError, suggest, warn
-from lightyear_jax.data import (
+from lightyear_jax.data import labels
+from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.pixels import conform_dataset
+from lightyear_jax.data.readers import (
     arrays,
     fashion_mnist,
     folders,
     idx,
     image_files,
-    labels,
     leaf,
     manifest,
     pictures,
     tfds,
 )
-from lightyear_jax.data.dataset import Dataset
-from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.pixels import conform_dataset
 
 NAMED = {"fashion_mnist_mini": fashion_mnist.mini, "fashion_mnist": fashion_mnist.full}
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".npy")

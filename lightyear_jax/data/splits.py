@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.partitions import PARTITIONS
+from lightyear_jax.host import files, machine
 
 HOST_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
 
@@ -43,7 +43,7 @@ class Assignment:
 
 def read_partition(dataset: Dataset, path: str) -> list[Rows]:
     training = dataset.rows(Role.TRAIN)
-    lists = host.read_index_lists(Path(path), len(training), "training-set indices")
+    lists = files.read_index_lists(Path(path), len(training), "training-set indices")
     for client, indices in enumerate(lists):
         if len(set(indices)) < len(indices):
             raise InputError(f"{path}: client {client} lists an index twice. List each once.")
@@ -53,7 +53,7 @@ def read_partition(dataset: Dataset, path: str) -> list[Rows]:
 def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     """Hold out, partition and split. It depends on nothing but these arguments."""
     what = f"The lists of {options.clients:,} clients' samples"
-    host.require_memory(HOST_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
+    machine.require_ram(HOST_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
     patient_roles: dict[int, int] = {}
     holdout = _holdout(dataset, options.holdout, host_rng(seed, "holdout"))
     free = np.ones(len(dataset.y), bool)

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.rows import map_rows
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_MEMORY, TangentKernel

@@ -11,7 +11,7 @@ from flax.core import unfreeze
 from jax import Array
 from jax.typing import ArrayLike
 
-from lightyear_jax.compute.rewrite import for_cpu
+from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables

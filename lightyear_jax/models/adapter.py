@@ -12,7 +12,7 @@ from flax.core import unfreeze
 from flax.errors import InvalidRngError
 from jax import Array
 
-from lightyear_jax.compute.rewrite import for_cpu
+from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables

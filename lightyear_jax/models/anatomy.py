@@ -9,9 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.core import jaxprs, trees
+from lightyear_jax.compute import jaxprs
+from lightyear_jax.compute.rows import forward_chunk
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.rows import forward_chunk
 from lightyear_jax.core.trees import Tree
 
 # With the size unchanged these only rearrange an array, which no inner product can see.

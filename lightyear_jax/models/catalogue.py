@@ -9,19 +9,19 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from lightyear_jax.core import plugins
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.host import plugins
 from lightyear_jax.models import modes
 from lightyear_jax.models.adapter import LinenModel, Model
-from lightyear_jax.models.cnn import CNN
-from lightyear_jax.models.densenet import DenseNet121
-from lightyear_jax.models.efficientnet import EfficientNetB0
-from lightyear_jax.models.mlp import MLP
 from lightyear_jax.models.projected import ProjectedModel
-from lightyear_jax.models.resnet import ResNet18, ResNet50
-from lightyear_jax.models.transunet import TransUNet
-from lightyear_jax.models.unet import UNet
-from lightyear_jax.models.vit import ViT
+from lightyear_jax.models.zoo.cnn import CNN
+from lightyear_jax.models.zoo.densenet import DenseNet121
+from lightyear_jax.models.zoo.efficientnet import EfficientNetB0
+from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.resnet import ResNet18, ResNet50
+from lightyear_jax.models.zoo.transunet import TransUNet
+from lightyear_jax.models.zoo.unet import UNet
+from lightyear_jax.models.zoo.vit import ViT
 
 MODELS: dict[str, type[nn.Module]] = {
     "mlp": MLP,

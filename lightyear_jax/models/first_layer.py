@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.core import jaxprs, trees
+from lightyear_jax.compute import jaxprs
+from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core import host, keys
+from lightyear_jax.core import keys
 from lightyear_jax.core.trees import Variables
+from lightyear_jax.host import machine
 from lightyear_jax.models.adapter import Model
 
 
@@ -22,7 +23,7 @@ class ProjectedModel(Model):
         self.inner = inner
         dimensions = inner.input_shape[-1]
         what, numbers = f"A projection to {dimensions:,}", math.prod(input_shape) * dimensions
-        host.require_memory(20 * numbers, what, "Lower method.projection.")
+        machine.require_ram(20 * numbers, what, "Lower method.projection.")
         draws = keys.host_rng(0, "projection").normal(size=(math.prod(input_shape), dimensions))
         self.matrix = (draws / math.sqrt(dimensions)).astype("float32")
 

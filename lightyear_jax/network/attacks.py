@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.mapping import ClientAxis
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.mapping import ClientAxis
 from lightyear_jax.core.options import Options, option
-from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.training.metrics import Predict

@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-from lightyear_jax.core import host, tables
 from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.host import files, tables
 
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # #REF! is a broken cell
 
 
 def read(path: Path, clients: int, directed: bool) -> list[set[int]]:
     """Whom each client hears."""
-    text = re.sub("[\"']", " ", _COMMENT.sub("", host.read_text(path)))
+    text = re.sub("[\"']", " ", _COMMENT.sub("", files.read_text(path)))
     senders: list[set[int]] = [set() for _ in range(clients)]
     header: list[str] = []
     has_edges = has_weights = False

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.hoisting import Hoisted
+from lightyear_jax.compute.mapping import ClientAxis, Visit
+from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
-from lightyear_jax.core.hoisting import Hoisted
-from lightyear_jax.core.mapping import ClientAxis, Visit
-from lightyear_jax.core.samples import Samples, map_clients
 from lightyear_jax.core.trees import Tree
 
 Scorers = Callable[[Samples, Tree], Callable[[Tree], Array]]

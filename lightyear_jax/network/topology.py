@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from lightyear_jax.core import host
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.host import files, machine
 from lightyear_jax.network import edge_lists
 
 TOPOLOGIES = ("complete", "ring", "line", "star", "regular", "erdos_renyi")
@@ -52,7 +52,7 @@ def draw(options: TopologyOptions, clients: int, rounds: int, seed: int) -> tupl
             f"{MAX_GRAPHS:,}. Lower rounds, or use a fixed graph."
         )
     what = f"{count:,} graphs of {clients:,} clients"
-    host.require_memory(16 * count * clients * width, what, "Use a fixed or sparser topology.")
+    machine.require_ram(16 * count * clients * width, what, "Use a fixed or sparser topology.")
     fixed = None if random else _fixed(options, clients)
     neighbours = np.full((count, clients, width), -1, np.int32)
     for index in range(count):
@@ -119,7 +119,7 @@ def _fixed(options: TopologyOptions, clients: int) -> Neighbourhoods:
     path = Path(options.name)
     if path.suffix.lower() != ".json":
         return edge_lists.read(path, clients, options.directed)
-    lists = host.read_index_lists(path, None, "neighbours")
+    lists = files.read_index_lists(path, None, "neighbours")
     if len(lists) != clients:
         raise InputError(f"{path} lists {len(lists)} clients, not {clients}. Match data.clients.")
     return [set(ids) - {client} for client, ids in enumerate(lists)]

@@ -13,11 +13,12 @@ from typing import Any
 
 import jax
 
-from lightyear_jax.core import host, trees
+from lightyear_jax.compute.mapping import ClientAxis
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import warn
-from lightyear_jax.core.mapping import ClientAxis
-from lightyear_jax.core.method import Method, State
 from lightyear_jax.core.trees import Variables
+from lightyear_jax.host import files
+from lightyear_jax.methods.rounds.method import Method, State
 from lightyear_jax.runs import devices
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -98,7 +99,7 @@ class Checkpoints:
             "own": own,
             "checksums": _checksums(partial / "arrays", sync=True),
         }
-        host.write_atomically(partial / "index.json", json.dumps(index))
+        files.write_atomically(partial / "index.json", json.dumps(index))
         partial.rename(self.folder / str(int(state.round)))
         for old in self.paths()[:-keep]:
             self._discard(old)

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from lightyear_jax.core import plugins
-from lightyear_jax.core.federation import Federation
-from lightyear_jax.core.method import Info, Method, State
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
+from lightyear_jax.host import plugins
+from lightyear_jax.methods.rounds.federation import Federation
+from lightyear_jax.methods.rounds.method import Info, Method, State
 
 
 class Programs:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from lightyear_jax.core import host
+from lightyear_jax.config.sections import ComputeOptions
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.runs.sections import ComputeOptions
+from lightyear_jax.host import machine
 
 # XLA aborts the process when a CPU device waits 40 s for another, as one with little data does.
 _PATIENCE = [
@@ -58,7 +58,7 @@ def reserve_cpu_devices(runs: Sequence[ComputeOptions]) -> None:
     def wanted(compute: ComputeOptions) -> int:
         if compute.devices:
             return -(-compute.devices // (compute.processes or 1))
-        return 1 if is_chosen or compute.coordinator else host.cores()
+        return 1 if is_chosen or compute.coordinator else machine.cores()
 
     if (count := max(map(wanted, runs))) > max(1, reserved):
         with contextlib.suppress(RuntimeError):
@@ -72,7 +72,7 @@ def on_cpu(compute: ComputeOptions) -> bool:
 def memory_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
     """The bytes that each of `devices` may use."""
     local = [device for device in devices if device.process_index == jax.process_index()]
-    share = host.memory_bytes() // len(local)
+    share = machine.ram_bytes() // len(local)
     if not compute.memory:
         return int((local[0].memory_stats() or {}).get("bytes_limit", share))
     is_our_split = len(local) > 1 and _is_one_cpu() and not compute.devices
@@ -87,7 +87,7 @@ def share_gpus() -> None:
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compile cache, unless the user has placed it already."""
     if not getattr(jax.config, "jax_compilation_cache_dir", None):
-        jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(machine.cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

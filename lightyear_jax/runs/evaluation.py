@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lightyear_jax.compute.samples import Listing, Samples, map_clients
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.federation import Federation
-from lightyear_jax.core.method import State
-from lightyear_jax.core.samples import Listing, Samples, map_clients
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role, Rows
-from lightyear_jax.methods.rule import Round, Rule
+from lightyear_jax.methods.rounds.federation import Federation
+from lightyear_jax.methods.rounds.method import State
+from lightyear_jax.methods.rounds.rule import Round, Rule
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment
 from lightyear_jax.training import metrics
@@ -63,7 +63,7 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
         metric = next((name for name in options.also if key.startswith(name)), options.metric)
         causes = {
             "the source has no test set": key.endswith("global")
-            and Role.TEST not in experiment.inputs.dataset.role,
+            and Role.TEST not in experiment.loaded.dataset.role,
             "a model or its output is not finite": scores.get("diverged", False),
             f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
             "AUROC needs two classes in a split": metric == "auroc",

@@ -8,34 +8,34 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from lightyear_jax.core import plugins
+from lightyear_jax.compute.mapping import AXIS
+from lightyear_jax.config import loading, parsing
+from lightyear_jax.config.dotted import Source
+from lightyear_jax.config.loading import LoadedConfig
+from lightyear_jax.config.parsing import Config
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.federation import Federation, Graph
 from lightyear_jax.core.keys import host_rng
-from lightyear_jax.core.mapping import AXIS
-from lightyear_jax.core.method import Method
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import capacity, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
 from lightyear_jax.data.dataset import Role, Rows
-from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.host import plugins
+from lightyear_jax.methods.rounds.federation import Federation, Graph
+from lightyear_jax.methods.rounds.method import Method
+from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
 from lightyear_jax.models import catalogue, pretrained
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.models.mlp import MLP
+from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.network import topology
-from lightyear_jax.runs import config as configs
-from lightyear_jax.runs import devices, inputs, placement
-from lightyear_jax.runs.config import Config
-from lightyear_jax.runs.inputs import Inputs
+from lightyear_jax.runs import devices, placement
 from lightyear_jax.runs.placement import Footprint
-from lightyear_jax.runs.settings import Source
 from lightyear_jax.training import sample_space
 from lightyear_jax.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Experiment:
-    inputs: Inputs
+    loaded: LoadedConfig
     method: Round[Rule]
     arrays: ClientArrays
     attackers: Rows
@@ -46,11 +46,11 @@ class Experiment:
 
     @property
     def config(self) -> Config:
-        return self.inputs.config
+        return self.loaded.config
 
     def federation(self) -> Federation:
         """Put the data on the devices."""
-        arrays, dataset = self.arrays, self.inputs.dataset
+        arrays, dataset = self.arrays, self.loaded.dataset
         axis, clients = arrays.axis, self.method.clients
         test = dataset.rows(Role.TEST)
         attacks, graph = np.isin(np.arange(clients), self.attackers), None
@@ -86,11 +86,11 @@ def build(
     >>> key = jax.random.key(0)
     >>> state, info = jax.jit(method.step)(key, method.init(key, federation), federation)
     """
-    experiment = prepare(inputs.load(configs.load(config, model=model, data=data, method=method)))
+    experiment = prepare(loading.load(parsing.load(config, model=model, data=data, method=method)))
     return experiment.method, experiment.federation()
 
 
-def prepare(loaded: Inputs) -> Experiment:
+def prepare(loaded: LoadedConfig) -> Experiment:
     config, dataset = loaded.config, loaded.dataset
     seed, clients = config.run.seed, config.data.clients
     offered = devices.available(config.compute)
@@ -110,7 +110,7 @@ def prepare(loaded: Inputs) -> Experiment:
     sizes = assignment.sizes[Role.TRAIN].astype(int)
     with plugins.blame_user_code():
         rest = sample_space.rest_of(model, train, sizes.mean(), capacities[Role.TRAIN])
-    setting = Setting(
+    facts = RunFacts(
         trainer=Trainer(train, model, after_first_layer=rest),
         attack=config.attack,
         train_sizes=sizes,
@@ -122,12 +122,12 @@ def prepare(loaded: Inputs) -> Experiment:
         memory=placement.largest_budget(config.compute, offered),
     )
     with plugins.blame_user_code():
-        rule = config.rule.resolve(setting)
-        method = rule.bind(setting)
+        rule = config.rule.resolve(facts)
+        method = rule.bind(facts)
     shared = None
     if rule.needs_shared_validation:
         shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
-        setting = replace(setting, shared_validation=len(shared[1]))
+        facts = replace(facts, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
         raise InputError(
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
@@ -145,8 +145,8 @@ def prepare(loaded: Inputs) -> Experiment:
         train.class_weights,
         train.batch_size,
     )
-    arrays, footprint = placement.plan(config.compute, offered, method, setting, arrays_on)
-    read = shared and (*shared, placement.side_by_side(rule, setting, arrays.axis))
+    arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
+    read = shared and (*shared, placement.side_by_side(rule, facts, arrays.axis))
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
     return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)
 

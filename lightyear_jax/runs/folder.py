@@ -10,8 +10,8 @@ from typing import Any
 
 import filelock
 
-from lightyear_jax.core import fingerprints, host
 from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.host import files, fingerprints
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -46,7 +46,7 @@ class RunFolder:
     def config(self) -> Record | None:
         """The resolved config's tables, unless the file is cut. `checkpoint.keep` ends it."""
         try:
-            tables = tomllib.loads(host.read_text(self.path / "config.toml"))
+            tables = tomllib.loads(files.read_text(self.path / "config.toml"))
         except (InputError, tomllib.TOMLDecodeError):
             return None
         return tables if "keep" in tables.get("checkpoint", {}) else None
@@ -125,10 +125,10 @@ class RunFolder:
         self.write_config(config)
         for name in _LOGS:
             kept = (json.dumps(line) + "\n" for line in self._lines(name) if line["round"] <= round)
-            host.write_atomically(self.path / name, "".join(kept))
+            files.write_atomically(self.path / name, "".join(kept))
 
     def write_config(self, text: str) -> None:
-        host.write_atomically(self.path / "config.toml", text)
+        files.write_atomically(self.path / "config.toml", text)
 
     def append(self, metrics: Record, diagnostics: Record) -> None:
         for name, line in zip(_LOGS, (metrics, diagnostics), strict=True):
@@ -147,7 +147,7 @@ class RunFolder:
 
     def _write(self, name: str, record: Record) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
-        host.write_atomically(self.path / name, text + "\n")
+        files.write_atomically(self.path / name, text + "\n")
 
     def _lines(self, name: str) -> list[Record]:
         """A log's lines, up to one that a killed process left torn."""
@@ -180,7 +180,7 @@ def read_versioned(path: Path) -> Record | None:
     if not path.exists():
         return None
     try:
-        record = json.loads(host.read_text(path))
+        record = json.loads(files.read_text(path))
     except (json.JSONDecodeError, RecursionError):
         remedy = "Run the sweep again" if path.name == "sweep.json" else "Choose another --out"
         raise DamagedError(f"{path} is damaged. {remedy}, or restore the file.") from None

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.method import State
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
-from lightyear_jax.methods.rule import Round, Rule, Setting
+from lightyear_jax.methods.rounds.method import State
+from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
 from lightyear_jax.network.attacks import Attack
 
 
@@ -34,15 +34,15 @@ class Needs(NamedTuple):
         return self.resting + max(results + working, self.combining)
 
 
-def of_round(method: Round[Rule], setting: Setting, arrays: ClientArrays, state: State) -> Needs:
+def of_round(method: Round[Rule], facts: RunFacts, arrays: ClientArrays, state: State) -> Needs:
     axis, dataset, rule = arrays.axis, arrays.dataset, method.rule
-    count, weights = int(axis.mesh.size), trees.nbytes(setting.trainer.model.shapes)
-    clients = axis.padded(rule.clients_at_once(setting)) // count
-    common = len(dataset.rows(Role.TEST)) + setting.shared_validation
+    count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
+    clients = axis.padded(rule.clients_at_once(facts)) // count
+    common = len(dataset.rows(Role.TEST)) + facts.shared_validation
     resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}
-    kept = trees.nbytes(own) // axis.padded(setting.clients)
-    copies = rule.working_copies(setting) * (1 if type(setting.attack) is Attack else 1.5)
+    kept = trees.nbytes(own) // axis.padded(facts.clients)
+    copies = rule.working_copies(facts) * (1 if type(facts.attack) is Attack else 1.5)
     combining = clients * kept + int(copies * weights / count)
-    return Needs(resting, kept + weights, rule.client_memory(setting), combining, clients)
+    return Needs(resting, kept + weights, rule.client_memory(facts), combining, clients)

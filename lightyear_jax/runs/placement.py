@@ -9,19 +9,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from lightyear_jax.core import plugins, trees
+from lightyear_jax.compute.mapping import AXIS, ClientAxis
+from lightyear_jax.config.sections import ComputeOptions
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, human_bytes
-from lightyear_jax.core.federation import Federation
-from lightyear_jax.core.mapping import AXIS, ClientAxis
-from lightyear_jax.core.method import Method, State
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
 from lightyear_jax.data.splits import HOST_BYTES_A_CLIENT
-from lightyear_jax.methods.ntk_rule import KernelRound
-from lightyear_jax.methods.rule import Round, Rule, Setting
-from lightyear_jax.methods.server_round import ServerRound
+from lightyear_jax.host import plugins
+from lightyear_jax.methods.rounds.federation import Federation
+from lightyear_jax.methods.rounds.kernel_round import KernelRound
+from lightyear_jax.methods.rounds.method import Method, State
+from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
+from lightyear_jax.methods.rounds.server_round import ServerRound
 from lightyear_jax.runs import devices, memory_needs
-from lightyear_jax.runs.sections import ComputeOptions
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
@@ -46,18 +47,18 @@ def plan(
     compute: ComputeOptions,
     offered: Sequence[Any],
     method: Round[Rule],
-    setting: Setting,
+    facts: RunFacts,
     arrays_on: Callable[[ClientAxis], ClientArrays],
 ) -> tuple[ClientArrays, Footprint]:
     """The most of the `offered` devices that the run keeps busy, and that its memory allows."""
 
     def on(count: int) -> tuple[ClientArrays, Footprint]:
         mesh = Mesh(np.array(offered[:count]), (AXIS,))
-        own = dataclasses.replace(setting, memory=devices.memory_budget(compute, offered[:count]))
+        own = dataclasses.replace(facts, memory=devices.memory_budget(compute, offered[:count]))
         arrays = arrays_on(ClientAxis(mesh, lockstep=not devices.on_cpu(compute)))
         return _plan_memory(method, own, _listed_if_large(method, own, arrays), compute.chunk)
 
-    clients = method.rule.clients_at_once(setting)
+    clients = method.rule.clients_at_once(facts)
     *more, fewest = devices.counts_to_try(compute, len(offered), clients)
     for count in more:
         with contextlib.suppress(InputError):
@@ -74,15 +75,15 @@ def state_shapes(method: Method, axis: ClientAxis) -> State:
         return cast(State, jax.eval_shape(lambda: method.init(jax.random.key(0), hollow)))
 
 
-def side_by_side(rule: Rule, setting: Setting, axis: ClientAxis) -> int:
+def side_by_side(rule: Rule, facts: RunFacts, axis: ClientAxis) -> int:
     """How many of a round's clients a device vmaps."""
-    return min(axis.chunk, axis.padded(rule.clients_at_once(setting)) // int(axis.mesh.size))
+    return min(axis.chunk, axis.padded(rule.clients_at_once(facts)) // int(axis.mesh.size))
 
 
-def _listed_if_large(method: Method, setting: Setting, arrays: ClientArrays) -> ClientArrays:
+def _listed_if_large(method: Method, facts: RunFacts, arrays: ClientArrays) -> ClientArrays:
     """A server reads only its cohort's rows, so a large population need not hold copies."""
-    is_large = setting.clients > _MOST_COPIED_CLIENTS or (
-        arrays.nbytes > setting.memory * arrays.axis.mesh.size / 2
+    is_large = facts.clients > _MOST_COPIED_CLIENTS or (
+        arrays.nbytes > facts.memory * arrays.axis.mesh.size / 2
     )
     if not (is_large and isinstance(method, ServerRound) and jax.process_count() == 1):
         return arrays
@@ -90,26 +91,26 @@ def _listed_if_large(method: Method, setting: Setting, arrays: ClientArrays) -> 
 
 
 def _plan_memory(
-    method: Round[Rule], setting: Setting, arrays: ClientArrays, chunk: int | None
+    method: Round[Rule], facts: RunFacts, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
     """How many clients and images a device works on at once, and the memory that it then takes."""
-    axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, setting.trainer.model
+    axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, facts.trainer.model
     state = state_shapes(method, axis)
-    needs = memory_needs.of_round(method, setting, arrays, state)
-    local = axis.padded(setting.clients) // axis.mesh.size
-    room = (setting.memory - needs.resting - needs.combining) // 2  # the rest is for error
+    needs = memory_needs.of_round(method, facts, arrays, state)
+    local = axis.padded(facts.clients) // axis.mesh.size
+    room = (facts.memory - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
         chunk = -(-local // -(-local // max(1, room // needs.training)))
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
-    width = judges = side_by_side(rule, setting, axis)
+    width = judges = side_by_side(rule, facts, axis)
     if (profile := arrays.profile(Role.TRAIN)) and not isinstance(method, KernelRound):
-        width = profile.widest(needs.clients, width, rule.clients_at_once(setting) < method.clients)
-    if needs.peak(width) > setting.memory:
+        width = profile.widest(needs.clients, width, rule.clients_at_once(facts) < method.clients)
+    if needs.peak(width) > facts.memory:
         raise InputError(
             f"The run needs about {human_bytes(needs.peak(width))} a device: "
             f"{human_bytes(needs.resting)} of padded data and state, "
             f"{human_bytes(needs.combining)} of new models, and {human_bytes(needs.training)} to "
-            f"train one. The budget is {human_bytes(setting.memory)}. Lower "
+            f"train one. The budget is {human_bytes(facts.memory)}. Lower "
             f"{'compute.chunk, ' * (width > 1)}data.clients, data.samples_per_client, data.size, "
             "train.batch_size or the model's size; use more devices; or raise compute.memory."
         )
@@ -118,8 +119,8 @@ def _plan_memory(
         each = trees.nbytes(model.example) + model.activation_bytes
         images = 1 << (min(room, _MOST_EVALUATED_BYTES) // each >> 1).bit_length()
     arrays = dataclasses.replace(arrays, axis=axis, images=images)
-    device = needs.peak(width, judges * rule.judging_memory(setting, arrays.chunk(judges)))
+    device = needs.peak(width, judges * rule.judging_memory(facts, arrays.chunk(judges)))
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
-    lists = setting.clients * HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
+    lists = facts.clients * HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
     process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
     return arrays, Footprint(device, process, trees.nbytes((state, model.shapes)))

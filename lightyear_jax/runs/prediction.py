@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import arrays, pictures, pixels
+from lightyear_jax.data import pixels
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data.readers import arrays, pictures
 from lightyear_jax.runs.folder import Record
 
 _FAR = 20  # deviations of the training pixels

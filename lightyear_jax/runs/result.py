@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightyear_jax.core import fingerprints, plugins, trees
+from lightyear_jax.config import identity, parsing
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.runs import checkpoints, config, identity, prediction
+from lightyear_jax.runs import checkpoints, prediction
 from lightyear_jax.runs.folder import Record, RunFolder
 
 Weights = tuple[Variables, Variables, Variables]
@@ -93,7 +95,7 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
                 f"{folder.path / 'config.toml'} is damaged. Run its command again to restore it."
             )
         _check_code(tables["model"]["name"], model, description)
-        network = config.stored_model(tables["model"], model, description)
+        network = parsing.stored_model(tables["model"], model, description)
         path = next(checkpoints.Checkpoints(folder.path).intact(summary["round"]), None)
         if path is None or int(path.name) != summary["round"]:
             raise InputError(

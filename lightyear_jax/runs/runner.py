@@ -12,18 +12,18 @@ import numpy as np
 import tomli_w
 
 from lightyear_jax import __version__
+from lightyear_jax.config import dotted, loading, parsing
+from lightyear_jax.config.dotted import FROM_PYTHON
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.core.method import Info, State
 from lightyear_jax.data import pixels
-from lightyear_jax.runs import bursts, devices, evaluation, inputs, settings, stopping
-from lightyear_jax.runs import config as configs
+from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.runs import bursts, devices, evaluation, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
 from lightyear_jax.runs.placement import state_shapes
 from lightyear_jax.runs.result import Result, load
-from lightyear_jax.runs.settings import FROM_PYTHON
 
 Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""
@@ -33,7 +33,7 @@ _MOST_CLASS_MIXES = 100_000
 
 
 def run(
-    config: settings.Source,
+    config: dotted.Source,
     out: str | os.PathLike[str] | None = None,
     *,
     model: Any = None,
@@ -52,8 +52,8 @@ def run(
     Raises:
       InputError: if the config or the data is refused.
     """
-    parsed = configs.load(config, model=model, data=data, method=method)
-    return execute(prepare(inputs.load(parsed)), out)
+    parsed = parsing.load(config, model=model, data=data, method=method)
+    return execute(prepare(loading.load(parsed)), out)
 
 
 def execute(
@@ -63,11 +63,11 @@ def execute(
         return _Run(experiment, None).finish(watch)
     folder, config = RunFolder(out), experiment.config
     with folder.locked() if devices.is_leader() else nullcontext():
-        folder.check_same_run(experiment.inputs.identity, experiment.inputs.code)
+        folder.check_same_run(experiment.loaded.identity, experiment.loaded.code)
         folder.check_within(config.run.rounds)
         if devices.largest(is_finished(folder, config.run.rounds)):
             if devices.is_leader() and folder.config is None:
-                folder.write_config(_as_toml(config.settings()))
+                folder.write_config(_as_toml(config.dotted_keys()))
             return load(
                 out, model=config.model_source if config.model.name == FROM_PYTHON else None
             )
@@ -103,7 +103,7 @@ class _Run:
         self.step = self.programs.stepper(self.state)
         devices.largest(0)  # every process has read the folder before the leader changes it
         if self.folder and self.checkpoints:
-            text = _as_toml(self.config.settings())
+            text = _as_toml(self.config.dotted_keys())
             self.folder.begin(self.description, text, self.saved_round)
             self.checkpoints.discard_after(self.saved_round)
         self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
@@ -206,7 +206,7 @@ class _Run:
             "null_reasons": evaluation.null_reasons(experiment, scores),
             "attackers": experiment.attackers.tolist(),
             "client_sizes": experiment.arrays.assignment.sizes.sum(0).tolist(),
-            "data_hash": experiment.inputs.dataset.digest,
+            "data_hash": experiment.loaded.dataset.digest,
             "device": mesh.devices.flat[0].device_kind,
             "devices": int(mesh.size),
             "versions": _versions(),
@@ -218,9 +218,9 @@ class _Run:
         return summary
 
 
-def _as_toml(flat: settings.Settings) -> str:
+def _as_toml(flat: dotted.DottedKeys) -> str:
     try:
-        return tomli_w.dumps(settings.nest(flat))
+        return tomli_w.dumps(dotted.nest(flat))
     except TypeError as error:
         raise InputError(
             f"The config cannot be stored ({error}). Give plain values only."
@@ -229,14 +229,14 @@ def _as_toml(flat: settings.Settings) -> str:
 
 def _description(experiment: Experiment) -> Record:
     """What identifies a run, and what using its models without the data needs."""
-    dataset, (mean, std) = experiment.inputs.dataset, experiment.arrays.statistics
+    dataset, (mean, std) = experiment.loaded.dataset, experiment.arrays.statistics
     mixes = None
     if not dataset.segmentation and experiment.method.clients <= _MOST_CLASS_MIXES:
         kinds, hands = int(dataset.y.max()) + 1, experiment.arrays.assignment.clients
         mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
     return {
-        "identity": experiment.inputs.identity,
-        "code": experiment.inputs.code,
+        "identity": experiment.loaded.identity,
+        "code": experiment.loaded.code,
         "classes": list(dataset.classes),
         "sites": [dataset.sites[site] for site in dataset.client_sites],
         "image": list(dataset.x.shape[1:]),

@@ -7,9 +7,12 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightyear_jax.core import host, progress
+from lightyear_jax.config import loading
+from lightyear_jax.config.grid import Cell
+from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.runs import devices, inputs, runner
+from lightyear_jax.host import files, progress
+from lightyear_jax.runs import devices, runner
 from lightyear_jax.runs.experiment import prepare
 from lightyear_jax.runs.folder import (
     FORMAT_VERSION,
@@ -19,8 +22,6 @@ from lightyear_jax.runs.folder import (
     claim,
     read_versioned,
 )
-from lightyear_jax.runs.grid import Cell
-from lightyear_jax.runs.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -28,27 +29,27 @@ class Job:
     """A cell with its data loaded, or with the reason that it could not be."""
 
     cell: Cell
-    inputs: Inputs | None
+    loaded: LoadedConfig | None
     refusal: str | None
 
     @property
     def name(self) -> str | None:
         """Its folder under `runs/`. Runs of one identity share it, whatever their labels."""
-        if self.inputs is None:
+        if self.loaded is None:
             return None
         config = self.cell.config
         method = re.sub(r"\W", "_", config.method.name.rpartition(":")[2])
-        return f"{method}-seed{config.run.seed}-{self.inputs.digest[:12]}"
+        return f"{method}-seed{config.run.seed}-{self.loaded.digest[:12]}"
 
 
 def load_jobs(cells: list[Cell]) -> list[Job]:
     """Load each source once. Sources that are refused are refused for every cell."""
     devices.reserve_cpu_devices([cell.config.compute for cell in cells])
-    loaded: inputs.Loaded = {}
+    loaded: loading.Datasets = {}
     jobs = []
     for cell in cells:
         try:
-            job = Job(cell, inputs.load(cell.config, loaded), None)
+            job = Job(cell, loading.load(cell.config, loaded), None)
             _ = job.name  # reads the files that the config names
         except InputError as error:
             job = Job(cell, None, str(error))
@@ -106,12 +107,12 @@ def _write_manifest(jobs: list[Job], out: Path) -> None:
         for job in jobs
     ]
     manifest = {"format_version": FORMAT_VERSION, "cells": cells}
-    host.write_atomically(out / "sweep.json", json.dumps(manifest, indent=1))
+    files.write_atomically(out / "sweep.json", json.dumps(manifest, indent=1))
 
 
 def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
     """Run a job unless it is finished. What stops it goes under `problems/`, and is returned."""
-    assert job.inputs is not None
+    assert job.loaded is not None
     assert job.name is not None
     folder, note = RunFolder(out / "runs" / job.name), out / "problems" / f"{job.name}.txt"
     rounds = job.cell.config.run.rounds
@@ -119,9 +120,9 @@ def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
         note.unlink(missing_ok=True)
         is_ahead = rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
         if is_ahead or (folder.config and runner.is_finished(folder, rounds)):
-            folder.check_same_run(job.inputs.identity, job.inputs.code)
+            folder.check_same_run(job.loaded.identity, job.loaded.code)
         else:
-            runner.execute(prepare(job.inputs), folder.path, watch)
+            runner.execute(prepare(job.loaded), folder.path, watch)
     except InputError as error:
         problem, details = f"refused: {error}", ""
     except OSError:
@@ -131,5 +132,5 @@ def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
     else:
         return None
     note.parent.mkdir(exist_ok=True)
-    host.write_atomically(note, f"{problem}\n{details}")
+    files.write_atomically(note, f"{problem}\n{details}")
     return problem

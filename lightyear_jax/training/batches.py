@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree
 
 Step = Callable[[Tree, Array, Array, Array], Tree]

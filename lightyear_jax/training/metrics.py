@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core.samples import Samples
+from lightyear_jax.compute.samples import Samples
 
 Predict = Callable[[Array], Array]
 """Standardised images -> logits."""

@@ -10,9 +10,9 @@ import optax
 from flax import struct
 from jax import Array, lax
 
+from lightyear_jax.compute.rows import chunk_for
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.rows import chunk_for
-from lightyear_jax.core.samples import Samples
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model, products_in
 from lightyear_jax.models.first_layer import AfterFirstLayer

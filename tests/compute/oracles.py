@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from lightyear_jax.compute.rewrite import for_cpu
+from lightyear_jax.compute.cpu.rewrite import for_cpu
 from tests.helpers import assert_close
 
 

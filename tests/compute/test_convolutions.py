@@ -10,10 +10,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from lightyear_jax.compute import chunks
-from lightyear_jax.compute.convolutions import choice, direct, patches, winograd
-from lightyear_jax.compute.rewrite import for_cpu
-from lightyear_jax.compute.windows import Slide, Window
+from lightyear_jax.compute.cpu import chunks
+from lightyear_jax.compute.cpu.convolutions import choice, direct, patches, winograd
+from lightyear_jax.compute.cpu.rewrite import for_cpu
+from lightyear_jax.compute.cpu.windows import Slide, Window
 from tests.compute.oracles import assert_all_close, assert_rewritten_alike, normal, with_gradients
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lightyear_jax.core.hoisting import Hoisted
+from lightyear_jax.compute.hoisting import Hoisted
 from tests.compute.oracles import normal
 
 

@@ -12,10 +12,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from lightyear_jax.compute import chunks
-from lightyear_jax.compute.rewrite import for_cpu
+from lightyear_jax.compute.cpu import chunks
+from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.models import catalogue
-from lightyear_jax.models.vit import ViT
+from lightyear_jax.models.zoo.vit import ViT
 from tests.compute.oracles import assert_all_close, assert_rewritten_alike, normal, with_gradients
 from tests.helpers import assert_close, flat
 from tests.kernels.oracles import MODELS, images, random_variables

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from lightyear_jax import InputError, build
-from lightyear_jax.core import host
+from lightyear_jax.host import machine
 from tests.data.files import grey, idx_bytes, load, names, noise
 
 X, Y = noise(6, 5, 5), np.array([0, 1, 2, 0, 1, 2])
@@ -106,7 +106,7 @@ def test_pickles_are_never_opened(tmp_path):
 
 def test_the_decompressed_size_is_checked_first(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros((6, 1000, 1000), np.uint8), y=Y)
-    monkeypatch.setattr(host, "memory_bytes", lambda: 10**6)
+    monkeypatch.setattr(machine, "ram_bytes", lambda: 10**6)
     with pytest.raises(InputError, match="would take 12 MB"):
         load(tmp_path / "a.npz")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.data import fashion_mnist
 from lightyear_jax.data.dataset import Role
+from lightyear_jax.data.readers import fashion_mnist
 from tests.data.files import idx_bytes, load, noise
 
 

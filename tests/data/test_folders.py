@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.core import host
-from lightyear_jax.data import image_files, pictures
+from lightyear_jax.data.readers import image_files, pictures
+from lightyear_jax.host import machine
 from tests.data.files import grey, load, names, noise, save, values
 
 
@@ -55,7 +55,7 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
 def test_images_that_cannot_fit_are_refused_before_decoding(tmp_path, monkeypatch):
     grey(tmp_path / "a" / "0.png", 1)
     grey(tmp_path / "b" / "0.png", 2)
-    monkeypatch.setattr(host, "memory_bytes", lambda: 10**8)
+    monkeypatch.setattr(machine, "ram_bytes", lambda: 10**8)
     monkeypatch.delattr(pictures, "read")
     with pytest.raises(InputError, match=r"would take 128 MB.* 100 MB.* Lower data\.size"):
         load(tmp_path, size=8000)

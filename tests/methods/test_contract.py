@@ -6,7 +6,7 @@ import pytest
 
 from lightyear_jax import build
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.methods.ntk_rule import NtkRule
+from lightyear_jax.methods.rounds.kernel_round import NtkRule
 from tests.helpers import TINY, assert_close, run_tiny, small_images, without_seconds
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}

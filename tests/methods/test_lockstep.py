@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightyear_jax import InputError, build
-from lightyear_jax.core.groups import Profile
+from lightyear_jax.compute.groups import Profile
 from lightyear_jax.network import exchange
 from lightyear_jax.runs import evaluation
 from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, small_images

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from lightyear_jax.methods.dispfl import erk_counts
+from lightyear_jax.methods.peer.dispfl import erk_counts
 from tests.helpers import assert_close
 from tests.kernels.oracles import alignment
 from tests.methods import toy as plain

@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import Mesh
 
 from lightyear_jax import InputError, build
-from lightyear_jax.core.mapping import AXIS, ClientAxis
+from lightyear_jax.compute.mapping import AXIS, ClientAxis
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.adapter import LinenModel
 from lightyear_jax.network.attacks import ATTACKS

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightyear_jax import InputError, build
+from lightyear_jax.config import dotted, parsing
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.network.attacks import ATTACKS
-from lightyear_jax.runs import compiled, config, settings
+from lightyear_jax.runs import compiled
 from tests.helpers import TINY, flat, small_images
 
 
@@ -77,7 +78,7 @@ def test_a_config_as_people_type_it(tmp_path, monkeypatch):
         *("[topology]", r"name = '..\edges.txt'"),
     ]
     (tmp_path / "configs" / "a.toml").write_bytes("\r\n".join(lines).encode())
-    found = config.load("~/configs/a.toml")
+    found = parsing.load("~/configs/a.toml")
     assert (found.train.lr, found.train.weight_decay, found.train.optimizer) == (1, 0.001, "sgd")
     assert (found.method.name, found.data.source) == ("fedavg", str(tmp_path / "scans"))
     assert found.topology.name == str(tmp_path / "edges.txt")
@@ -86,7 +87,7 @@ def test_a_config_as_people_type_it(tmp_path, monkeypatch):
 def test_overrides_as_people_type_them():
     words = ["method.name=NTK-DFL", "train.lr=1e-3", "data.alpha=.5", "topology.dynamic=True"]
     words += ["train.augment=[flip,crop]", "attack.name=nan", "attack.clients=[0, 3]"]
-    found = config.load(None, settings.parse_overrides(words))
+    found = parsing.load(None, dotted.parse_overrides(words))
     assert (found.method.name, found.train.lr, found.data.alpha) == ("ntk_dfl", 0.001, 0.5)
     assert (found.topology.dynamic, found.train.augment) == (True, ("flip", "crop"))
     assert (found.attack_choice.name, found.attack_choice.clients) == ("nan", (0, 3))
@@ -112,9 +113,9 @@ def test_overrides_as_people_type_them():
     )
 )
 def test_a_resolved_config_round_trips(given_settings):
-    resolved = config.parse(given_settings).settings()
-    again = config.load(tomllib.loads(tomli_w.dumps(settings.nest(resolved))))
-    assert again.settings() == resolved
+    resolved = parsing.parse(given_settings).dotted_keys()
+    again = parsing.load(tomllib.loads(tomli_w.dumps(dotted.nest(resolved))))
+    assert again.dotted_keys() == resolved
     assert not again.given & again.ignored
 
 
@@ -141,7 +142,7 @@ def test_methods_share_their_split_graph_attackers_and_initial_weights():
 def test_invalid_toml_names_its_line(tmp_path):
     (tmp_path / "a.toml").write_text("[method]\nname = fedavg\n")
     with pytest.raises(InputError, match=r"line 2.* Text needs quotes"):
-        config.load(tmp_path / "a.toml")
+        parsing.load(tmp_path / "a.toml")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import flax.linen as nn
 import pytest
 
 from lightyear_jax import InputError, load
-from lightyear_jax.core import fingerprints, options
-from lightyear_jax.runs import config, inputs
+from lightyear_jax.config import loading, parsing
+from lightyear_jax.core import options
+from lightyear_jax.host import fingerprints
 from lightyear_jax.runs.folder import RunFolder
 from lightyear_jax.training.options import TrainOptions
 from tests.helpers import FIXTURES, ROOT, run_tiny, small_images
@@ -138,27 +139,27 @@ def test_released_digests_are_pinned():
     """If this fails after you add a key, declare it with `added=True`."""
     loaded = {}
     for digest, settings in json.loads((STORED / "digests.json").read_text()).items():
-        parsed = config.load(settings | {"data.source": STORED / "images.npz"})
-        assert inputs.load(parsed, loaded).digest[:12] == digest, settings
+        parsed = parsing.load(settings | {"data.source": STORED / "images.npz"})
+        assert loading.load(parsed, loaded).digest[:12] == digest, settings
 
 
 def test_an_added_key_counts_only_off_its_default(monkeypatch):
     def identity(settings):
-        return inputs.load(config.load(settings)).identity
+        return loading.load(parsing.load(settings)).identity
 
     class Later(TrainOptions):
         warmup: int = options.option(0, "rounds of warm-up", added=True)
 
     before = identity({})
-    monkeypatch.setattr(config, "TrainOptions", Later)
-    monkeypatch.setitem(config.SECTIONS, "train", Later)
+    monkeypatch.setattr(parsing, "TrainOptions", Later)
+    monkeypatch.setitem(parsing.SECTIONS, "train", Later)
     assert identity({}) == identity({"train.warmup": 0}) == before
     assert identity({"train.warmup": 2}) == before | {"train.warmup": 2}
 
 
 def test_listing_the_classes_that_are_found_changes_no_identity():
     def identity(classes):
-        return inputs.load(config.load({"data.classes": classes}, data=small_images())).identity
+        return loading.load(parsing.load({"data.classes": classes}, data=small_images())).identity
 
     assert identity(list(range(10))) == identity(None) != identity(list(range(11)))
 

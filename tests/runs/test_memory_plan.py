@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightyear_jax.runs import config, inputs
+from lightyear_jax.config import loading, parsing
 from lightyear_jax.runs.experiment import prepare
 from tests.programs import held_bytes
 
@@ -34,5 +34,5 @@ QUICK = {("lightyear", "mlp"), ("fedvg", "cnn"), ("ntk_dfl", "mlp")}
 def test_the_plan_is_within_half_again(method, model, path):
     settings = {"method.name": method, "model.name": model, "data.partition": "iid"}
     settings |= {"compute.path": path, "compute.devices": 1, "compute.memory": 16}
-    experiment = prepare(inputs.load(config.load(settings | FAMILIES[method])))
+    experiment = prepare(loading.load(parsing.load(settings | FAMILIES[method])))
     assert 1 / 1.5 <= experiment.footprint.device / held_bytes(experiment) <= 1.5

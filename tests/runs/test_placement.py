@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from lightyear_jax import InputError, build
-from lightyear_jax.core import host
-from lightyear_jax.runs import config, inputs
+from lightyear_jax.config import loading, parsing
+from lightyear_jax.host import machine
 from lightyear_jax.runs.experiment import prepare
 from tests.helpers import TINY, assert_close, finish, run_tiny, small_images
 
@@ -37,9 +37,9 @@ def test_of_eight_devices_a_run_takes_those_it_can_keep_busy(settings, devices):
 @pytest.mark.parametrize("memory", [None, 1])
 def test_a_run_too_large_for_every_core_takes_fewer(monkeypatch, memory):
     settings = {"train.batch_size": 4096, "compute.memory": memory}
-    on_two = config.load(TINY | settings | {"compute.devices": 2}, data=small_images())
-    one_device = prepare(inputs.load(on_two)).footprint.device  # nearly all of it is the batch
-    monkeypatch.setattr(host, "memory_bytes", lambda: int(2.5 * one_device))
+    on_two = parsing.load(TINY | settings | {"compute.devices": 2}, data=small_images())
+    one_device = prepare(loading.load(on_two)).footprint.device  # nearly all of it is the batch
+    monkeypatch.setattr(machine, "ram_bytes", lambda: int(2.5 * one_device))
     assert devices_of(settings) == 2
     if memory is None:
         with pytest.raises(InputError, match="needs about"):
@@ -56,8 +56,8 @@ def test_devices_share_the_global_test_set():
 
 LAGGING = """
 import time, jax, lightyear_jax
-from lightyear_jax.core import host
-host.cores = lambda: 3
+from lightyear_jax.host import files, machine
+machine.cores = lambda: 3
 _, federation = lightyear_jax.build({"data.clients": 3, "data.samples_per_client": 20})
 print("devices", federation.axis.mesh.size, flush=True)
 

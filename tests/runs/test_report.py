@@ -9,8 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightyear_jax.runs.report import formats
-from lightyear_jax.runs.report.tables import Table
+from lightyear_jax.report import formats
+from lightyear_jax.report.tables import Table
 
 NAME = "=50% of a_b & <c> | $d$"
 # Each seed's (honest_mean, validation_mean) in rounds 1 to 3.

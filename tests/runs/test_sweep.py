@@ -5,8 +5,8 @@ import statistics
 import pytest
 
 from lightyear_jax import load
-from lightyear_jax.runs import grid, settings
-from lightyear_jax.runs.report import results
+from lightyear_jax.config import dotted, grid
+from lightyear_jax.report import results
 from tests.helpers import finish, start
 
 SWEEP = """
@@ -53,7 +53,7 @@ def test_precedence_is_base_variant_grid_command_line(sweep_file):
 
 
 def test_a_quoted_key_on_the_command_line(sweep_file):
-    overrides = settings.parse_overrides(['grid."method.name"=["local", "fedavg"]'])
+    overrides = dotted.parse_overrides(['grid."method.name"=["local", "fedavg"]'])
     cells = grid.expand(sweep_file("[grid]\n'method.name' = ['krum']"), overrides)
     assert [cell.config.method.name for cell in cells] == ["local", "fedavg"]
 

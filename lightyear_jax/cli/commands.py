@@ -1,0 +1,147 @@
+"""What each command does, once its arguments are parsed. Each returns an exit status."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from lightyear_jax.config import dotted, grid, loading, parsing
+from lightyear_jax.config.sections import RunOptions
+from lightyear_jax.core import options
+from lightyear_jax.core.errors import InputError, human_bytes
+from lightyear_jax.data.sources import NAMED
+from lightyear_jax.host import progress
+from lightyear_jax.methods.catalogue import METHODS
+from lightyear_jax.models.catalogue import MODELS
+from lightyear_jax.network.attacks import ATTACKS
+from lightyear_jax.report import results
+from lightyear_jax.report.write import report
+from lightyear_jax.runs import devices, runner
+from lightyear_jax.runs import sweep as sweeps
+from lightyear_jax.runs.experiment import Experiment, prepare
+from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.placement import Footprint
+
+_HEADLINES = ("honest_mean", "honest_worst", "global", "attack_success", "target_recall")
+
+
+def run(file: str | None, overrides: list[str], out: Path) -> int:
+    devices.keep_compiled_programs()
+    experiment = _prepare(file, overrides)
+    config = experiment.config
+    with progress.bars(devices.is_leader()) as bars:
+        task = bars.add_task(config.method.name, total=config.run.rounds)
+
+        def watch(line: Record) -> None:
+            bars.update(task, completed=line["round"], description=_headline(line) or None)
+
+        summary = runner.execute(experiment, out, watch).summary
+        bars.update(task, completed=summary["round"], description=config.method.name)
+    if devices.is_leader():
+        scores = f" {summary['metric']}: {headline}." if (headline := _headline(summary)) else ""
+        print(
+            f"{summary['status'].capitalize()} at round {summary['round']}.{scores} Results: {out}"
+        )
+    return 0
+
+
+def sweep(file: str, overrides: list[str], out: Path, shard: tuple[int, int]) -> int:
+    devices.keep_compiled_programs()
+    failures = sweeps.sweep(grid.expand(file, dotted.parse_overrides(overrides)), out, shard)
+    if shard[1] == 1:
+        report(out)
+    else:
+        waiting = sum(run.status == "missing" for run in results.read_runs(out))
+        print(f"This shard is done; {waiting} runs remain. Then run: lightyear report {out}")
+    return 1 if failures else 0
+
+
+def check(file: str | None, overrides: list[str]) -> int:
+    if file is None or not grid.is_sweep(file):
+        experiment = _prepare(file, overrides)
+        config, sizes = experiment.config, experiment.arrays.assignment.sizes.sum(0)
+        print(
+            f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
+            f"with {sizes.min():,} to {sizes.max():,} samples, "
+            f"of whom {len(experiment.attackers)} attack."
+        )
+        return _print_needs([(experiment.footprint, _disk(experiment))])
+    jobs = sweeps.load_jobs(grid.expand(file, dotted.parse_overrides(overrides)))
+    needs, refusals = [], []
+    for job in jobs:
+        try:
+            if job.loaded is None:
+                raise InputError(job.refusal)
+            experiment = prepare(job.loaded)
+            needs.append((experiment.footprint, _disk(experiment)))
+        except InputError as error:
+            refusals.append(f"{job.cell}: {error}")
+    if refusals:
+        raise InputError(
+            f"{len(refusals)} of {len(jobs)} runs are refused. The first: {refusals[0]}"
+        )
+    print(f"Valid: {len(jobs)} runs.")
+    return _print_needs(needs)
+
+
+def list_everything(topic: str | None) -> int:
+    catalogues: dict[str, Mapping[str, type]] = {
+        "method": METHODS,
+        "attack": ATTACKS,
+        "model": MODELS,
+    }
+    for section, catalogue in catalogues.items():
+        if topic in (None, f"{section}s"):
+            print(f"\n{section.capitalize()}s ({section}.name), each with its options")
+            for name, cls in catalogue.items():
+                print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
+                _print_options(cls, f"{section}.", getattr(cls, "train_defaults", {}))
+    if topic in (None, "data"):
+        print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
+        print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
+    if topic in (None, "options"):
+        print("\nOptions, with their defaults")
+        for section, cls in [("", RunOptions), *parsing.SECTIONS.items()]:
+            _print_options(cls, section and f"{section}.", {})
+    return 0
+
+
+def _print_options(cls: type, prefix: str, train_defaults: Mapping[str, object]) -> None:
+    def written(value: object) -> str:
+        return "(unset)" if value is None else json.dumps(value)
+
+    for name, field in options.declared(cls).items():
+        setting = f"{prefix}{name} = {written(field.default)}"
+        print(f"      {setting:38} {field.metadata['help']} [{options.expectation(field)}]")
+    for name, value in train_defaults.items():
+        print(f"      {f'train.{name} = {written(value)}':38} this method's default")
+
+
+def _prepare(file: str | None, overrides: list[str]) -> Experiment:
+    return prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
+
+
+def _headline(scores: Record) -> str:
+    return ", ".join(
+        f"{key} {scores[key]:.1%}" for key in _HEADLINES if scores.get(key) is not None
+    )
+
+
+def _disk(experiment: Experiment) -> int:
+    config = experiment.config
+    edges = 0 if experiment.graph is None else int(experiment.graph[1][0].sum())
+    edges *= getattr(config.rule, "selective", False)
+    logs = config.run.rounds * (300 + 25 * config.data.clients + 20 * edges)
+    return (
+        4000
+        + logs
+        + min(config.checkpoint.keep, config.run.rounds) * experiment.footprint.checkpoint
+    )
+
+
+def _print_needs(needs: list[tuple[Footprint, int]]) -> int:
+    process = max(footprint.process for footprint, _ in needs)
+    device = max(footprint.device for footprint, _ in needs)
+    print(f"Peak memory: about {human_bytes(process)}, with {human_bytes(device)} on each device.")
+    print(f"Disk: at most about {human_bytes(sum(disk for _, disk in needs))}.")
+    return 0

@@ -1,0 +1,1 @@
+"""Running a traced program fast on a CPU."""

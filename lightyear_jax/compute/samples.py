@@ -1,0 +1,154 @@
+"""Clients' samples on the devices, and mapping over them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from lightyear_jax.compute.groups import Profile
+from lightyear_jax.compute.mapping import ClientAxis
+from lightyear_jax.compute.rows import chunk_for, map_rows
+from lightyear_jax.core import trees
+from lightyear_jax.core.trees import Tree, along_rows
+
+
+class Samples(struct.PyTreeNode):
+    """One client's split, padded. In a federation each field gains a leading client axis.
+
+    Attributes:
+      x: [capacity, height, width, channels] pixels, in the source's own type.
+      y: [capacity] labels, or [capacity, height, width] masks.
+      size: how many leading rows are real.
+      mean, std: [channels] statistics of the training data.
+      class_weights: [classes] weights in the loss, or None.
+      chunk: how many rows `map` takes at once. By default it follows from the images' size.
+      lockstep: loops walk the padding too, so that their length is known in advance.
+      profile: for a stack in lockstep, how to group its clients.
+    """
+
+    x: Array
+    y: Array
+    size: Array
+    mean: Array
+    std: Array
+    class_weights: Array | None = None
+    chunk: int | None = struct.field(pytree_node=False, default=None)
+    lockstep: bool = struct.field(pytree_node=False, default=False)
+    profile: Profile | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def walked(self) -> Array | int:
+        """How many rows a loop must visit."""
+        return self.capacity if self.lockstep else self.size
+
+    @property
+    def capacity(self) -> int:
+        return self.x.shape[-4]
+
+    @property
+    def real(self) -> Array:
+        """[capacity], true for the rows that are not padding."""
+        return jnp.arange(self.capacity) < self.size
+
+    def standardised(self, pixels: Array) -> Array:
+        """[batch, height, width, channels] float32 images, as a model takes them."""
+        mean, std = self.mean[None, None, None], self.std[None, None, None]
+        return (pixels.astype(jnp.float32) - mean) * (1 / std)
+
+    def batch(self, rows: Array | slice) -> tuple[Array, Array]:
+        """Standardised images and int32 labels."""
+        return self.standardised(self.x[rows]), self.y[rows].astype(jnp.int32)
+
+    def map(self, fn: Callable[[Array, Array], Tree]) -> Tree:
+        """`fn(images, labels)` over the real rows, in batches: results of [capacity, ...]."""
+
+        def on_batch(rows: tuple[Array, Array]) -> Tree:
+            return fn(self.standardised(rows[0]), rows[1].astype(jnp.int32))
+
+        chunk = self.chunk or chunk_for(self.x.shape[1:])
+        return map_rows(on_batch, (self.x, self.y), self.walked, chunk)
+
+    def total(self, values: Array) -> Array:
+        """The sum of [capacity, ...] `values` over the real rows."""
+        return jnp.where(along_rows(self.real, values), values, 0).sum(0)
+
+    def followed_by(self, other: "Samples") -> "Samples":
+        """The real rows of both, and then all the padding."""
+
+        def joined(first: Array, second: Array) -> Array:
+            both = jnp.concatenate([first, second])
+            return lax.dynamic_update_slice_in_dim(both, second, self.size, 0)
+
+        x, y = joined(self.x, other.x), joined(self.y, other.y)
+        return self.replace(x=x, y=y, size=self.size + other.size)
+
+    def head(self, count: int) -> "Samples":
+        """The first `count` rows at most."""
+        return self.replace(x=self.x[:count], y=self.y[:count], size=jnp.minimum(self.size, count))
+
+
+class Listing(struct.PyTreeNode):
+    """A stack of splits that lists its rows of one pool, where copies would take too much memory.
+
+    Attributes:
+      rows: [clients, capacity] indices into the pool.
+      pool: every image, on every device.
+    """
+
+    rows: Array
+    size: Array
+    class_weights: Array | None
+    pool: Samples | None
+    profile: Profile | None = struct.field(pytree_node=False, default=None)
+
+    def opened(self, pool: Samples) -> Samples:
+        """One client's samples."""
+        own = {"size": self.size, "class_weights": self.class_weights}
+        return pool.replace(x=pool.x[self.rows], y=pool.y[self.rows], **own)
+
+
+Split = Samples | Listing
+
+
+def of_clients(split: Split, ids: Array | slice) -> Split:
+    """The stack of some clients."""
+    if isinstance(split, Samples):
+        return trees.take(split, ids)  # type: ignore[no-any-return]
+    return trees.take(split.replace(pool=None), ids).replace(pool=split.pool)  # type: ignore[no-any-return]
+
+
+def map_clients(
+    axis: ClientAxis,
+    fn: Callable[..., Tree],
+    split: Split,
+    *stacks: Tree,
+    shared: tuple[Tree, ...] = (),
+    blocks: tuple[Tree, ...] = (),
+    only: tuple[Array, Profile | None] | None = None,
+) -> Tree:
+    """As `axis.map`, with each client's samples as the first argument, at a cost that follows them.
+
+    `only` has [clients] flags of those whose results are wanted, and their profile.
+    """
+    pool = split.pool if isinstance(split, Listing) else None
+    split = split.replace(pool=None) if pool else split
+    wanted, profile = only or (jnp.ones(len(split.size), bool), split.profile)
+
+    def of_client(capacity: int | None, own: Split, *rest: Tree) -> Tree:
+        samples = own.opened(rest[-1]) if isinstance(own, Listing) else own
+        return fn(samples.head(capacity) if capacity else samples, *rest[:-1])
+
+    def if_wanted(wanted: Array, *rest: Tree) -> Tree:
+        work = partial(of_client, None, *rest)
+        return lax.cond(wanted, work, lambda: trees.zeros_like(jax.eval_shape(work)))
+
+    common = {"shared": (*shared, pool), "blocks": blocks}
+    if profile:
+        sizes = jnp.where(wanted, jnp.maximum(split.size, 1), 0)
+        return axis.map_groups(of_client, profile, sizes, split, *stacks, **common)
+    if only:
+        return axis.map(if_wanted, wanted, split, *stacks, **common)
+    return axis.map(partial(of_client, None), split, *stacks, **common)

@@ -1,0 +1,100 @@
+"""What tells one run from another."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from lightyear_jax.config.dotted import FROM_PYTHON, PARTITION_NAMES, DottedKeys
+from lightyear_jax.config.parsing import Config
+from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.host import fingerprints, plugins
+from lightyear_jax.models import pretrained
+from lightyear_jax.models.catalogue import is_module
+from lightyear_jax.network.topology import TOPOLOGIES
+
+_MAY_CHANGE = ("rounds", "compute.", "checkpoint.")
+_READING = ("data.classes", "data.ignore", "data.axes")  # the data's digest has their effect
+
+
+def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys:
+    """The settings that decide a run's results. Files count by their content, wherever they lie."""
+    left_out = config.neutral.union(_READING)
+    identity = {
+        key: value
+        for key, value in config.dotted_keys().items()
+        if not key.startswith(_MAY_CHANGE) and key not in left_out
+    }
+    identity["data.source"] = f"data {dataset.digest[:16]}"
+    if config.data.classes and len(dataset.classes) - 1 not in dataset.y:  # but for a spare logit
+        identity["data.classes"] = config.data.classes
+    if external:
+        identity["data.validation_source"] = f"data {external.digest[:16]}"
+    for key, names in {"data.partition": PARTITION_NAMES, "topology.name": TOPOLOGIES}.items():
+        if key in identity and identity[key] not in names:
+            identity[key] = _file_digest(Path(identity[key]))
+    for key, source in {"model.name": config.model_source, "method.name": config.rule}.items():
+        if identity[key] == FROM_PYTHON:
+            identity[key] = _describe(source)
+        elif plugins.is_reference(identity[key]):
+            identity[key] = of_reference(identity[key], key)
+    if config.model.pretrained:
+        identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.pretrained))
+    return dict(json.loads(json.dumps(identity, default=repr)))
+
+
+def of_reference(reference: str, key: str) -> str:
+    """For `file.py:factory`."""
+    return f"{reference.rpartition(':')[2]} in {_file_digest(plugins.source_file(reference, key))}"
+
+
+def code(config: Config) -> dict[str, str]:
+    """A fingerprint of the model and of the method, where they are the user's own."""
+    chosen = {
+        "model": (config.model.name, config.model_source),
+        "method": (config.method.name, config.rule),
+    }
+    return {
+        part: fingerprints.of(source) if name == FROM_PYTHON else code_of_reference(name, part)
+        for part, (name, source) in chosen.items()
+        if name == FROM_PYTHON or plugins.is_reference(name)
+    }
+
+
+def code_of_reference(reference: str, part: str) -> str:
+    return _as_first_loaded(plugins.load(reference, f"{part}.name"))
+
+
+# What a file's code later writes into its own globals is no edit.
+_as_first_loaded = functools.cache(fingerprints.of)
+_digests: dict[Any, str] = {}
+
+
+def _file_digest(path: Path) -> str:
+    status = path.stat()
+    version = (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if version not in _digests or status.st_size < 2**22:  # a quick edit may keep its timestamp
+        with path.open("rb") as file:
+            _digests[version] = f"file {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+    return _digests[version]
+
+
+def _describe(source: Any) -> str:
+    """An object passed from Python, in words. Its fingerprint tells it from others."""
+    if dataclasses.is_dataclass(source) and not isinstance(source, type):
+        return re.sub(r"\s+| at 0x[0-9a-f]+", "", repr(source))
+    if is_module(source):
+        leaves = (
+            leaf
+            for leaf in jax.tree.leaves(source)
+            if jax.numpy.issubdtype(leaf.dtype, np.floating)
+        )
+        weights = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves))
+        return f"{type(source).__qualname__} {weights.hexdigest()[:16]}"
+    return getattr(source, "__qualname__", type(source).__qualname__)

@@ -1,0 +1,120 @@
+"""A config's data and files: loading them, settling what they decide, and identifying the run."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lightyear_jax.config import identity as identities
+from lightyear_jax.config.dotted import FROM_PYTHON, PARTITION_NAMES, DottedKeys
+from lightyear_jax.config.parsing import Config
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.data import sources
+from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.data.options import MAX_CLIENTS, DataOptions
+from lightyear_jax.data.splits import read_partition
+
+Datasets = dict[Any, Dataset]
+"""Datasets that earlier runs of a sweep have read."""
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    """A config whose `clients`, `partition` and `metric` the data has settled, and that data.
+
+    Attributes:
+      code: the fingerprints of the user's own model and method.
+    """
+
+    config: Config
+    dataset: Dataset
+    external: Dataset | None
+    code: dict[str, str]
+
+    @cached_property
+    def identity(self) -> DottedKeys:
+        return identities.of(self.config, self.dataset, self.external)
+
+    @property
+    def digest(self) -> str:
+        """It names a sweep's runs. Code in a file counts by that file, as in the identity."""
+        config = self.config
+        passed = [self.code[p] for p in self.code if getattr(config, p).name == FROM_PYTHON]
+        text = json.dumps(self.identity, sort_keys=True) + "".join(passed)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
+    loaded = {} if loaded is None else loaded
+    data = config.data
+
+    def dataset_of(source: Any, data: DataOptions) -> Dataset:
+        if not isinstance(source, str):
+            return sources.load(source, data)
+        request = (source, data.reading)
+        if request not in loaded:
+            loaded[request] = sources.load(source, data)
+        return loaded[request]
+
+    dataset = dataset_of(config.data_source, data)
+    metric = config.eval.metric or ("dice" if dataset.segmentation else "accuracy")
+    _check_task(config, dataset, metric)
+    config = dataclasses.replace(
+        config,
+        data=data.replace(**_clients(config, dataset)),
+        eval=config.eval.replace(metric=metric),
+    )
+    config.warn_of_ignored()
+    external = None
+    if data.validation_source and config.rule.needs_shared_validation:
+        own_labels = {} if dataset.segmentation else {"classes": None}  # label_map maps them
+        external = dataset_of(data.validation_source, data.replace(**own_labels))
+    return LoadedConfig(config, dataset, external, identities.code(config))
+
+
+def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
+    partition, asked = config.data.partition, config.data.clients
+    if dataset.sites and "data.partition" not in config.given:
+        partition = "site"
+    if partition == "site" and not dataset.sites:
+        raise InputError("data.partition = site, but the source has no sites. Choose another.")
+    if partition == "site":
+        clients, origin = len(dataset.client_sites), "The source's sites"
+        if idle := len(dataset.sites) - clients:
+            warn(
+                f"{idle:,} of {len(dataset.sites):,} sites have no training images, so they are no "
+                "clients. Their images only test, or validate, the global model."
+            )
+        if not clients:
+            raise InputError("The source has no training images. Mark some as train.")
+    elif partition not in PARTITION_NAMES:
+        clients, origin = len(read_partition(dataset, partition)), f"The lists in {partition}"
+    else:
+        return {}
+    if clients > MAX_CLIENTS:
+        raise InputError(
+            f"{origin} number {clients:,}, over the limit of {MAX_CLIENTS:,}. Merge some."
+        )
+    if "data.clients" in config.given and asked != clients:
+        raise InputError(
+            f"{origin} make {clients} clients, but data.clients = {asked}. "
+            "Unset it, or choose another data.partition."
+        )
+    return {"partition": partition, "clients": clients}
+
+
+def _check_task(config: Config, dataset: Dataset, metric: str) -> None:
+    unfit, task = ("auroc", "masks") if dataset.segmentation else ("dice", "class labels")
+    if unfit in (metric, *config.eval.also):
+        raise InputError(f"The data has {task}, so {unfit} does not apply. Remove it from [eval].")
+    if "dice" in config.train.loss and not dataset.segmentation:
+        raise InputError(
+            f"train.loss = {config.train.loss} needs masks. Use cross_entropy or focal."
+        )
+    weights, classes = config.train.class_weights, len(dataset.classes)
+    if isinstance(weights, tuple) and len(weights) != classes:
+        raise InputError(
+            f"train.class_weights has {len(weights)} numbers. Give {classes}: one a class."
+        )

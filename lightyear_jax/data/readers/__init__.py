@@ -1,0 +1,1 @@
+"""Each kind of file or folder that a dataset is read from."""

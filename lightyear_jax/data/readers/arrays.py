@@ -1,0 +1,219 @@
+"""Sources that are arrays already: `.npz` files, and mappings passed from Python."""
+
+import functools
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.data.dataset import MAX_CLASSES, ROLE_NAMES, SHRINK, Dataset, Role, Rows, encode
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.readers import array_keys, columns, masks
+from lightyear_jax.host import files, machine
+
+_PLAIN = DataOptions()
+_ABSENT = ["", "None", "nan"]
+_VOLUMES = "Volumes are not supported: give their slices as images, with each one's patient."
+
+
+def read_npz(path: Path, options: DataOptions = _PLAIN) -> Dataset:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member.filename).stem: member for member in archive.infolist()}
+            keys = array_keys.understand(members, str(path))
+            size = sum(members[key].file_size for key in keys.used)
+            machine.require_ram(2 * size, f"Loading {path}", SHRINK)
+            arrays: dict[str, Any] = dict.fromkeys(members)
+            for key in keys.used:
+                with archive.open(members[key]) as file:
+                    try:
+                        arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                    except ValueError:
+                        if key not in keys.guessed:
+                            raise
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, OSError) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Save plain arrays (no Python objects) with numpy.savez."
+        ) from None
+    return from_arrays(arrays, str(path), options)
+
+
+def from_arrays(arrays: Mapping[str, Any], origin: str, options: DataOptions = _PLAIN) -> Dataset:
+    keys, parts = array_keys.understand(arrays, origin), {}
+    for role, (x_key, y_key) in sorted(keys.pairs.items()):
+        x, y = _array(arrays, x_key, origin), _array(arrays, y_key, origin)
+        x = as_images(x, f"{x_key} of {origin}", options.axes)
+        parts[role] = x, _labels(y, x, f"{y_key} of {origin}")
+    kinds = {(x.shape[1:], x.dtype.name, y.ndim) for x, y in parts.values()}
+    if len(kinds) > 1:
+        raise InputError(f"The splits of {origin} differ in shape or type: {kinds}. Match them.")
+    _check_scales({keys.pairs[role][0]: x for role, (x, _) in parts.items()}, origin)
+    x, y = (np.concatenate(column) for column in zip(*parts.values(), strict=True))
+    roles = np.concatenate([np.full(len(part[0]), role, np.int8) for role, part in parts.items()])
+    if y.ndim == 3:
+        each = [masks.Mask.of(f"row {row}", mask) for row, mask in enumerate(y)]
+        y, classes = masks.encode(each, options, origin)
+    else:
+        y, classes = _classes(y, origin, options)
+    training = len(parts[Role.TRAIN][0])
+    facts = _facts(arrays, keys, training, origin)
+    if "split" in facts:
+        roles[:training] = [ROLE_NAMES[name.lower()] for name in facts["split"]]
+    (site, sites), (patient, _) = (_codes(facts.get(k), len(x)) for k in ("site", "patient"))
+    return Dataset(x, y, roles, classes, site, sites, patient)
+
+
+def as_images(x: Rows, origin: str, axes: str | None = None) -> Rows:
+    """[images, height, width, channels] of uint8, uint16 or float32."""
+    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or not x.size:
+        raise InputError(
+            f"{origin} has shape {x.shape} and type {x.dtype}. "
+            "Give numbers of shape [images, height, width] or [images, height, width, channels]."
+            + f" {_VOLUMES}"
+            * (x.ndim == 5)
+        )
+    if x.ndim == 4 and (axes or _axes(x.shape, origin)) == "chw":
+        x = np.moveaxis(x, 1, 3)
+    x = x[:, None, None] if x.ndim == 2 else x[..., None] if x.ndim == 3 else x
+    if x.dtype.kind != "f" and x.min() >= 0 and x.max() < 2**16:
+        wide = x.dtype == np.uint16 or x.max() > 255
+        return x.astype(np.uint16 if wide else np.uint8, copy=False)
+    with np.errstate(over="ignore"):
+        x = x.astype(np.float32, copy=False)
+    if not (finite := np.isfinite(x).all(axis=(1, 2, 3))).all():
+        raise InputError(
+            f"Row {finite.argmin()} of {origin} has a NaN or infinite pixel. Mend or remove it."
+        )
+    return x
+
+
+def _array(arrays: Mapping[str, Any], key: str, origin: str) -> Rows:
+    try:
+        return np.asarray(arrays[key])
+    except ValueError:
+        raise InputError(f"The rows of {key} of {origin} differ in shape. Give them one.") from None
+
+
+def _axes(shape: tuple[int, ...], origin: str) -> str:
+    _, first, middle, last = shape
+    if last <= 4 or middle <= 4:
+        return "hwc"
+    if first <= 4:
+        if middle != last and first in (2, 4):
+            warn(f"{origin}, {shape}, is read as channels first. If not, set data.axes = hwc.")
+        return "chw"
+    if middle == last or last > 16:
+        raise InputError(
+            f"{origin} has shape {shape}, which looks like volumes. {_VOLUMES} If they are images "
+            "of many channels, set data.axes to hwc (channels last) or chw (channels first)."
+        )
+    return "hwc"
+
+
+def _check_scales(splits: Mapping[str, Rows], origin: str) -> None:
+    peaks = {key: float(x.max()) for key, x in splits.items() if x.dtype.kind == "f"}
+    if peaks and 0 < min(peaks.values()) <= 1 and max(peaks.values()) > 127:
+        reach = ", ".join(f"{key} reaches {peak:g}" for key, peak in peaks.items())
+        raise InputError(f"The splits of {origin} differ in scale: {reach}. Put them on one.")
+
+
+def _labels(y: Rows, x: Rows, origin: str) -> Rows:
+    y = y[..., 0] if y.ndim in (2, 4) and y.shape[-1] == 1 else y
+    y = y[:, 0] if y.ndim == 4 and y.shape[1] == 1 else y
+    if y.shape not in (x.shape[:1], x.shape[:3]):
+        raise InputError(
+            f"{origin} has shape {y.shape}. Give one label an image, {x.shape[:1]}, or one mask "
+            f"an image, {x.shape[:3]}.{_advice(y) if y.shape[:1] == x.shape[:1] else ''}"
+        )
+    if y.dtype.kind in "buif":
+        absent = ~np.isfinite(y).reshape(len(y), -1).all(axis=1)
+    else:
+        absent = np.isin(y := _text(y), _ABSENT)
+    if absent.any():
+        raise InputError(f"Row {absent.argmax()} of {origin} has no label. Mend or remove it.")
+    if y.ndim == 3 and y.dtype.kind == "U":
+        raise InputError(f"{origin} holds text. Give masks of numbers.")
+    return y.astype(np.uint8) if y.dtype == bool else y
+
+
+def _advice(y: Rows) -> str:
+    if y.dtype.kind not in "buif" or not np.isin(y, (0, 1)).all():
+        return ""
+    if np.all(y.sum(-1) == 1):
+        return " For one-hot labels, take their argmax."
+    return " Multi-label targets are not supported: choose one column as the label." * (y.ndim == 2)
+
+
+def _text(values: Rows) -> Rows:
+    if values.dtype.kind in "SO":
+        decode = functools.cache(files.decode)  # a few names fill all rows
+        each = [decode(v) if isinstance(v, bytes) else str(v) for v in values.ravel()]
+        values = np.reshape(each, values.shape)
+    return np.char.strip(values.astype(str))
+
+
+def _classes(y: Rows, origin: str, options: DataOptions) -> tuple[Rows, tuple[str, ...]]:
+    if y.dtype.kind not in "uif":
+        return encode(y)
+    if (wrong := (y < 0) | (y >= MAX_CLASSES) | (y != np.floor(y))).any():
+        raise InputError(
+            f"Row {wrong.argmax()} of {origin} has the label {y[wrong.argmax()]}. "
+            f"Give whole numbers from 0 to {MAX_CLASSES - 1:,}, or text."
+        )
+    y = y.astype(np.int32)
+    absent, last = np.flatnonzero(np.bincount(y) == 0).tolist(), int(y.max())
+    first = int(absent == [0])
+    if absent and not options.classes:
+        warn(
+            f"The labels of {origin} start at 1, so logit k stands for the label k + 1."
+            if first
+            else f"No image of {origin} has the label {absent[0]}, yet the model gets a logit for "
+            f"each of 0 to {last}. To choose the classes, list them as data.classes."
+        )
+    return y - first, tuple(map(str, range(first, last + 1)))
+
+
+def _facts(
+    arrays: Mapping[str, Any], keys: array_keys.Keys, rows: int, origin: str
+) -> dict[str, Rows]:
+    """The text of the site, patient and split of each of the training `rows`, where it is given."""
+    facts, unread = {}, list(keys.unread)
+    for fact, key in keys.facts.items():
+        values = _text(np.ravel(arrays[key]))
+        absent = np.isin(values, _ABSENT)
+        if key in keys.guessed and (
+            len(values) != rows
+            or absent.any()
+            or (fact == "split" and not columns.are_splits(values))
+        ):
+            unread.append(key)
+        elif len(values) != rows:
+            raise InputError(
+                f"{key} of {origin} has {len(values)} entries. Give one for each of {rows} images."
+            )
+        elif absent.any():
+            raise InputError(
+                f"Row {absent.argmax()} of {origin} has no {key}. Give it one, or remove it."
+            )
+        else:
+            facts[fact] = values
+    if unread:
+        warn(
+            f"Not used from {origin}: {', '.join(unread)}. The keys are x and y, x_val and y_val, "
+            "x_test and y_test; and site, patient and split, with a name for each row of x."
+        )
+    return facts
+
+
+def _codes(values: Rows | None, rows: int) -> tuple[Rows | None, tuple[str, ...]]:
+    """Codes for the leading rows, and -1 for the rest."""
+    if values is None:
+        return None, ()
+    codes, names = encode(values)
+    return np.pad(codes, (0, rows - len(codes)), constant_values=-1), names

@@ -1,0 +1,75 @@
+"""Decoded datasets on disk, found again by what they were decoded from."""
+
+import hashlib
+import json
+import shutil
+import uuid
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightyear_jax.core.errors import warn
+from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.host import machine
+
+_ARRAYS = ("x", "y", "role", "site", "patient")
+_LAYOUT = 2  # raise it whenever decoding changes
+
+
+def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) -> Dataset:
+    """`decode()`, or its stored result if `files` and `settings` are as they were.
+
+    Its warnings are stored too, and given each time.
+    """
+    digest = hashlib.sha256(repr((_LAYOUT, settings)).encode())
+    for file in files:
+        status = file.stat()
+        digest.update(repr((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    folder = machine.cache_folder() / "decoded" / digest.hexdigest()[:32]
+    try:
+        return _read(folder)
+    except (OSError, ValueError, KeyError, EOFError):
+        shutil.rmtree(folder, ignore_errors=True)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as given:
+        dataset = decode()
+    notes = list(dict.fromkeys(str(one.message) for one in given if one.category is UserWarning))
+    try:
+        _write(folder, dataset, notes)
+        return _read(folder)
+    except OSError as error:
+        warn(f"Cannot cache the decoded images ({error}). Set LIGHTYEAR_CACHE to another folder.")
+        for note in notes:
+            warn(note)
+        return dataset
+
+
+def _read(folder: Path) -> Dataset:
+    index = json.loads((folder / "index.json").read_text())
+    arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in index["arrays"]}
+    dataset = Dataset(classes=tuple(index["classes"]), sites=tuple(index["sites"]), **arrays)
+    vars(dataset)["digest"] = index["digest"]  # hashing again would read every pixel
+    if (folder / "strata.npy").exists():  # and finding these again would read every mask
+        vars(dataset)["strata"] = np.load(folder / "strata.npy")
+    for note in index["warnings"]:
+        warn(note)
+    return dataset
+
+
+def _write(folder: Path, dataset: Dataset, notes: list[str]) -> None:
+    partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
+    partial.mkdir(parents=True)
+    try:
+        names = [name for name in _ARRAYS if getattr(dataset, name) is not None]
+        for name in [*names, "strata"]:
+            np.save(partial / f"{name}.npy", getattr(dataset, name))
+        index = {key: getattr(dataset, key) for key in ("classes", "sites", "digest")}
+        (partial / "index.json").write_text(
+            json.dumps({**index, "arrays": names, "warnings": notes})
+        )
+        if not folder.exists():  # another process may have finished first
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

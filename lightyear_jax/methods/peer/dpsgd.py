@@ -1,0 +1,53 @@
+"""D-PSGD (Lian et al., 2017)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from jax import Array
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.methods.peer.dfedavg import DFedAvg
+from lightyear_jax.methods.rounds.client import Client
+from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.rule import RunFacts
+
+
+class DPsgd(DFedAvg):
+    """Decentralised SGD: an epoch and then an average, or w_i ← Σ_j W_ij w_j − η g_i(w_i)."""
+
+    train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.1, "batch_size": 10}
+
+    form: Literal["epoch", "original"] = option("epoch", "original takes one minibatch a round")
+
+    def resolve(self, facts: RunFacts) -> Self:
+        attack = facts.attack
+        if self.form == "original" and (attack.poisons_data or attack.reads_updates):
+            raise InputError(
+                "The original D-PSGD sends its weights before it trains, so an attack on training "
+                "or on updates has nothing to act on. Set method.form = epoch, or attack weights."
+            )
+        if self.form == "original" and facts.trainer.options.epochs != 1:
+            raise InputError("The original D-PSGD takes one minibatch a round. Unset train.epochs.")
+        return self
+
+    def train(self, client: Client) -> Client:
+        return client.fit(one_batch=self.form == "original")
+
+    def outgoing(self, start: Tree, trained: Tree) -> Tree:
+        return start if self.form == "original" else trained
+
+    def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
+        if self.form == "epoch":
+            return super().combine(gathering)
+        peers = gathering.peers
+        start, trained = self.shared_floats(peers.start), self.shared_floats(peers.model)
+        scores = gathering.scores(self.scorer)
+        weights = gathering.each(self.weigh, scores)
+        mixed = gathering.exchange.mix(start, weights)
+        # Adding a step to a mixed BatchNorm variance could make it negative: buffers only mix.
+        step = trees.subtract(trained["params"], start["params"])
+        buffers = gathering.exchange.mix(trained, weights)
+        return {**buffers, "params": trees.add(mixed["params"], step)}, weights, scores

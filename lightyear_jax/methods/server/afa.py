@@ -1,0 +1,54 @@
+"""Adaptive federated averaging (Muñoz-González, Co and Lupu, 2019)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.methods.rounds.cohort import Cohort, unit_rows
+from lightyear_jax.methods.rounds.server_round import ServerRule
+
+
+class Afa(ServerRule):
+    """Drop outliers by cosine to the reputation-weighted average, and block repeat offenders."""
+
+    prior: float = option(3.0, "a reputation starts as Beta(prior, prior)", gt=0)
+    slack: float = option(2.0, "ξ: deviations from the median that are allowed at first", ge=0)
+    slack_step: float = option(0.5, "how much ξ grows with each pass", ge=0)
+    block: float = option(0.95, "block for good once P(reputation < ½) exceeds this", gt=0, le=1)
+
+    def new_server_memory(self, params: Tree, clients: int) -> Tree:
+        """How often each client was kept, and how often dropped."""
+        return jnp.zeros((2, clients), jnp.int32)
+
+    def weigh(self, cohort: Cohort) -> Array:
+        good, bad = self.prior + cohort.memory[:, cohort.ids]
+        trust = good / (good + bad) * cohort.sizes
+        models = cohort.matrix(cohort.models["params"])
+        directions = unit_rows(models)
+
+        def sift(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            kept, _, slack = carry
+            mean = trees.weighted_sum(models, trees.normalised(jnp.where(kept, trust, 0)))
+            # This is cos − 1, which keeps the digits that differ. The test ignores the shift.
+            cosines = -((directions - unit_rows(mean[None])) ** 2).sum(1) / 2
+            s = jnp.where(kept, cosines, jnp.nan)
+            median, reach = jnp.nanmedian(s), slack * jnp.nanstd(s)
+            outliers = jnp.where(jnp.nanmean(s) < median, s < median - reach, s > median + reach)
+            return kept & ~outliers, outliers.any(), slack + self.slack_step
+
+        first = (cohort.finite & ~self._blocked(cohort), jnp.array(True), jnp.float32(self.slack))
+        kept, _, _ = lax.while_loop(lambda carry: carry[1], sift, first)
+        return trees.normalised(jnp.where(kept, trust, 0))
+
+    def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
+        verdicts = jnp.stack([weights > 0, (weights == 0) & ~self._blocked(cohort)])
+        return self.aggregate(cohort.updates, weights), cohort.memory.at[:, cohort.ids].add(
+            verdicts
+        )
+
+    def _blocked(self, cohort: Cohort) -> Array:
+        good, bad = self.prior + cohort.memory[:, cohort.ids]
+        return jax.scipy.special.betainc(good, bad, 0.5) > self.block

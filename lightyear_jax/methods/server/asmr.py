@@ -1,0 +1,21 @@
+"""ASMR: angular support for malfunctioning client resilience."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import trees
+from lightyear_jax.methods.rounds.cohort import Cohort, squared_distances, unit_rows
+from lightyear_jax.methods.rounds.server_round import ServerRule
+
+
+class Asmr(ServerRule):
+    """Sort by r_k = 1/mean_j (1 − cos(θ_k, θ_j)), drop all below the widest gap, and average."""
+
+    def weigh(self, cohort: Cohort) -> Array:
+        finite = cohort.finite
+        angles = squared_distances(unit_rows(cohort.matrix(cohort.models["params"]))) / 2
+        mean_angle = jnp.where(finite[None], angles, 0).sum(1) / jnp.maximum(finite.sum() - 1, 1)
+        density = jnp.where(finite, 1 / (mean_angle + 1e-30), jnp.nan)
+        ordered = jnp.sort(density)  # NaN sorts last
+        gaps = jnp.nan_to_num(jnp.diff(ordered, prepend=ordered[:1]), nan=-1)
+        return trees.normalised(density >= ordered[gaps.argmax()])

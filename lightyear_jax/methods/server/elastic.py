@@ -1,0 +1,47 @@
+"""Elastic aggregation (Chen et al., 2023)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.methods.rounds.client import Client
+from lightyear_jax.methods.rounds.cohort import Cohort
+from lightyear_jax.methods.server.fedvg import AveragingRule
+from lightyear_jax.training import batches
+
+
+class Elastic(AveragingRule):
+    """θ += (1 + τ − Ω/max Ω) ⊙ Σ p_k Δ_k, where Ω is how sensitive the outputs are to a weight."""
+
+    tau: float = option(0.5, "τ: the boost of the least sensitive weights", ge=0)
+    smoothing: float = option(0.95, "decay of the moving mean over batches", ge=0, lt=1)
+
+    def train(self, client: Client) -> Client:
+        """Reports Ω_k, the moving mean of |∇‖f(x)‖²| over one pass of its batches, at θ."""
+        trainer = client.trainer
+
+        def energy(params: Tree, x: Array, share: Array) -> Array:
+            logits = trainer.model.logits(trees.merge({"params": params}, client.model), x)
+            return jnp.sum(share * (logits**2).reshape(len(x), -1).sum(1))
+
+        def observe(mean: Tree, key: Array, rows: Array, share: Array) -> Tree:
+            slopes = jax.grad(energy)(client.params, client.samples.batch(rows)[0], share)
+            kept = trees.scale(mean, self.smoothing)
+            return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
+
+        key, zeros = keys.derive(client.key, "sensitivity"), trees.zeros_like(client.params)
+        report = batches.fold(observe, zeros, key, client.samples, trainer.options.batch_size)
+        return client.fit().replace(report=report)
+
+    def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
+        def stretched(step: Array, sensitivity: Array) -> Array:
+            return (1 + self.tau - sensitivity / jnp.maximum(sensitivity.max(), 1e-30)) * step
+
+        means = (self.aggregate(stack, weights) for stack in (cohort.updates, cohort.reports))
+        return jax.tree.map(stretched, *means), None
+
+    def extra_vectors(self) -> int:
+        return 1

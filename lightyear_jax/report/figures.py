@@ -1,0 +1,292 @@
+"""Figures fit for print, each as a PDF and a PNG."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from lightyear_jax.core.errors import human_bytes
+from lightyear_jax.data.dataset import Rows
+from lightyear_jax.report import tables
+from lightyear_jax.report.results import Group, Run
+from lightyear_jax.report.tables import Layout
+
+T = TypeVar("T")
+
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,  # a dollar sign in a label is text
+    "savefig.dpi": 200,
+    "savefig.bbox": "tight",  # a long name widens the page, and is never cut
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
+_DASHES = ["-", "--", ":", "-."]
+_MOST_PANELS = 12
+_MOST_CLIENTS = 100
+
+
+@dataclass(frozen=True)
+class Figures:
+    groups: list[Group]
+    layout: Layout
+    metric: str
+    best: bool
+    label: str
+
+    def write(self, folder: Path) -> list[Path]:
+        folder.mkdir(exist_ok=True)
+        for stale in folder.glob("*"):
+            if stale.suffix in (".png", ".pdf") and stale.stem.partition("-")[0] in _NAMES:
+                stale.unlink()
+        written = []
+        with mpl.rc_context(_STYLE):
+            for name in _NAMES:
+                for page, figure in enumerate(getattr(self, name)(), 1):
+                    path = folder / (name if page == 1 else f"{name}-{page}")
+                    figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
+                    figure.savefig(path.with_suffix(".png"))
+                    written.append(path.with_suffix(".png"))
+        return written
+
+    def curves(self) -> Iterator[Figure]:
+        return self._line_pages(self.layout.columns, lambda ax, g: self._curves(ax, g, "round"))
+
+    def bytes(self) -> Iterator[Figure]:
+        if any(run.lines[-1]["bytes_total"] for group in self.groups for run in group.done):
+            yield from self._line_pages(
+                self.layout.columns, lambda ax, g: self._curves(ax, g, "bytes_total")
+            )
+
+    def attackers(self) -> Iterator[Figure]:
+        if "attack.clients" in self.groups[0].labels:
+            facets = [key for key in self.layout.columns if key != "attack.clients"]
+            yield from self._line_pages(facets, self._by_attackers, without="attack.clients")
+
+    def acceptance(self) -> Iterator[Figure]:
+        """For the first seed of each cell of the last column that has such records."""
+        if runs := self._selecting_runs:
+            figure = Figure(figsize=(1 + 2 * len(runs), 4.4), layout="constrained")
+            _draw_acceptance(figure, runs)
+            yield figure
+
+    def overview(self) -> Iterator[Figure]:
+        """A sweep of one column, on one page."""
+        if (runs := self._selecting_runs) and not self.layout.columns:
+            figure = Figure(figsize=(max(7, 1 + 1.9 * len(runs)), 7), layout="constrained")
+            top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, 4]).flat
+            self._curves(top.subplots(), self.groups, "round")
+            top.legend(*self._legend(""), title=self._seeds, loc="outside right center")
+            _draw_acceptance(bottom, runs)
+            yield figure
+
+    def class_mix(self) -> Iterator[Figure]:
+        mixes: dict[str, tuple[list[str], Rows]] = {}
+        for group in self.groups:
+            about = (
+                group.done[0].folder.description if group.done and group.done[0].folder else None
+            )
+            if about and about["class_mix"]:
+                title = _title(group, [key for key in group.labels if key.startswith("data")])
+                title = f"{title}\n{_seed(group.done[0])}".strip()
+                mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
+        shared = len({tuple(classes) for classes, _ in mixes.values()}) == 1
+        for figure, panels in _pages(list(mixes.items())):
+            for ax, (title, (classes, counts)) in panels:
+                counts = counts[:_MOST_CLIENTS]
+                palette = mpl.colormaps["tab10" if len(classes) <= 10 else "tab20"]
+                ends, edges = counts.cumsum(1), np.arange(len(counts) + 1) - 0.5
+                areas = [
+                    ax.stairs(ends[:, label], edges, fill=True, color=palette(label % 20))
+                    for label in reversed(range(counts.shape[1]))
+                ]
+                ax.set(title=title, xlabel="client", ylabel="samples")
+                ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+                if len(classes) <= 20 and not shared:
+                    ax.legend(areas, classes[: len(areas)][::-1], title="class", fontsize=6)
+            if len(classes) <= 20 and shared:
+                names = classes[: len(areas)][::-1]
+                figure.legend(areas, names, title="class", loc="outside right upper")
+            yield figure
+
+    @cached_property
+    def _selecting_runs(self) -> dict[str, Run]:
+        column = self.layout.column_of(self.groups[-1])
+        runs = {}
+        for group in self.groups:
+            run = next((run for run in group.runs if run.summary and run.folder), None)
+            if self.layout.column_of(group) == column and run and run.folder and run.summary:
+                records = run.folder.diagnostics
+                if (
+                    records
+                    and len(records) >= len(run.lines)
+                    and "accepted" in records[0]
+                    and len(records[0]["accepted"]) <= _MOST_CLIENTS
+                ):
+                    runs["\n".join(filter(None, [self._series(group, ""), column, _seed(run)]))] = (
+                        run
+                    )
+        return dict(list(runs.items())[:6])
+
+    @cached_property
+    def _seeds(self) -> str:
+        """What a line stands for."""
+        seeds = {_seed(run) for group in self.groups for run in group.done}
+        return seeds.pop() if len(seeds) == 1 else "mean ± deviation\nover seeds"
+
+    def _series(self, group: Group, without: str) -> str:
+        return ", ".join(group.names[key] for key in self.layout.rows if key != without)
+
+    def _styles(self, without: str) -> dict[str, dict[str, Any]]:
+        names = dict.fromkeys(self._series(group, without) for group in self.groups)
+        return {
+            name: {"color": _COLOURS[index % 7], "linestyle": _DASHES[index // 7 % 4]}
+            for index, name in enumerate(names)
+        }
+
+    def _legend(self, without: str) -> tuple[list[Line2D], list[str]]:
+        styles = self._styles(without)
+        return [Line2D([], [], **style) for style in styles.values()], list(styles)
+
+    def _line_pages(
+        self, facets: Sequence[str], draw: Callable[[Axes, list[Group]], None], without: str = ""
+    ) -> Iterator[Figure]:
+        panels = defaultdict(list)
+        for group in self.groups:
+            panels[_title(group, facets)].append(group)
+        for figure, page in _pages(list(panels.items())):
+            for ax, (title, groups) in page:
+                draw(ax, groups)
+                ax.set_title(title)
+            figure.legend(*self._legend(without), title=self._seeds, loc="outside right upper")
+            yield figure
+
+    def _band(
+        self, ax: Axes, points: list[tuple[float, list[float]]], style: dict[str, Any]
+    ) -> None:
+        """The mean over seeds, in a band of one standard deviation."""
+        scale = 100 if tables.is_fraction(self.metric) else 1
+        x = [place for place, _ in points]
+        mean = scale * np.array([np.mean(seeds) if seeds else np.nan for _, seeds in points])
+        deviation = scale * np.array([tables.spread(seeds) or 0 for _, seeds in points])
+        ax.plot(x, mean, marker="o" if len(x) < 10 else None, **style)
+        band = np.clip([mean - deviation, mean + deviation], 0, 100 if scale > 1 else None)
+        ax.fill_between(x, *band, color=style["color"], alpha=0.1, lw=0)
+        if (place := ax.get_subplotspec()) and place.is_first_col():
+            ax.set_ylabel(textwrap.fill(self.label, 30))
+        ax.grid(axis="y", alpha=0.25)
+
+    def _curves(self, ax: Axes, groups: list[Group], along: str) -> None:
+        styles = self._styles("")
+        for group in groups:
+            points = [
+                (
+                    float(np.mean([line[along] for line in lines])),
+                    [line[self.metric] for line in lines],
+                )
+                for lines in zip(*(run.lines for run in group.done), strict=True)
+                if all(line.get(self.metric) is not None and line[along] for line in lines)
+            ]
+            if along != "round":
+                points = [(math.log10(place), seeds) for place, seeds in points]
+            self._band(ax, points, styles[self._series(group, "")])
+        ax.set_xlabel("round" if along == "round" else "bytes sent in all")
+        ax.xaxis.set_major_locator(MaxNLocator(5 if along == "round" else 4, integer=True))
+        if along != "round":
+            low, high = ax.get_xlim()
+            ax.set_xlim(math.floor(low), math.ceil(high))
+            ax.xaxis.set_major_formatter(lambda power, _: human_bytes(10**power))
+
+    def _by_attackers(self, ax: Axes, groups: list[Group]) -> None:
+        series = defaultdict(list)
+        for group in groups:
+            chosen = group.labels["attack.clients"]
+            point = (
+                len(chosen) if isinstance(chosen, list) else chosen,
+                tables.values(group, self.metric, self.best),
+            )
+            series[self._series(group, "attack.clients")].append(point)
+        styles = self._styles("attack.clients")
+        for name, points in series.items():
+            self._band(ax, sorted(points), styles[name])
+        ax.set(
+            xlabel="attackers", xticks=sorted({x for points in series.values() for x, _ in points})
+        )
+
+
+_NAMES = ("overview", "curves", "bytes", "attackers", "acceptance", "class_mix")
+
+
+def _seed(run: Run) -> str:
+    return f"seed {run.entry['seed']}"
+
+
+def _title(group: Group, keys: Sequence[str]) -> str:
+    return "\n".join(f"{key} = {group.names[key]}" for key in keys)
+
+
+def _pages(panels: list[T]) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:
+    for start in range(0, len(panels), _MOST_PANELS):
+        page = panels[start : start + _MOST_PANELS]
+        columns = min(len(page), 4 if len(page) in (4, 7, 8) or len(page) > 9 else 3)
+        rows = -(-len(page) // columns)
+        figure = Figure(
+            figsize=(max(5.5, 1.6 + 2.3 * columns), 0.7 + 2.1 * rows), layout="constrained"
+        )
+        yield figure, [(figure.add_subplot(rows, columns, i), p) for i, p in enumerate(page, 1)]
+
+
+def _draw_acceptance(figure: Any, runs: dict[str, Run]) -> None:
+    """Above, how often each peer accepted each other. Below, whom the honest accepted by round."""
+    axes = figure.subplots(2, len(runs), squeeze=False)
+    for (above, below), (title, run) in zip(axes.T, runs.items(), strict=True):
+        accepted, attackers = _acceptance(run)
+        rounds, clients, _ = accepted.shape
+        honest = np.setdiff1d(np.arange(clients), attackers)
+        shades = {"vmin": 0, "vmax": 1, "cmap": "Blues", "aspect": "auto", "interpolation": "none"}
+        image = above.imshow(accepted.mean(0), **shades)
+        others = np.maximum(1, len(honest) - np.isin(np.arange(clients), honest))
+        by_round = accepted[:, honest].sum(1) / others
+        below.imshow(by_round, extent=(-0.5, clients - 0.5, rounds + 0.5, 0.5), **shades)
+        above.set(title=title, ylabel="receiver")
+        below.set(xlabel="sender (attackers in red)" if attackers else "sender", ylabel="round")
+        below.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        for axis in (above.xaxis, above.yaxis, below.xaxis):
+            axis.set_ticks(range(0, clients, -(-clients // 12)))
+            for client, tick in zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=True):
+                if client in attackers:
+                    tick.set(color="#c00000", weight="bold")
+    figure.colorbar(
+        image, ax=axes, shrink=0.8, label="share of rounds (above), of honest peers (below)"
+    )
+
+
+def _acceptance(run: Run) -> tuple[Rows, list[int]]:
+    """[rounds, receiver, sender] flags, and the attackers."""
+    assert run.folder is not None
+    assert run.summary is not None
+    records = run.folder.diagnostics[: len(run.lines)]
+    clients = len(run.summary["per_client"])
+    accepted = np.zeros((len(records), clients, clients))
+    for matrix, record in zip(accepted, records, strict=True):
+        for row, senders in zip(matrix, record["accepted"], strict=True):
+            row[senders] = 1
+    return accepted, run.summary["attackers"]

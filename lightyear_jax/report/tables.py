@@ -1,0 +1,108 @@
+"""Laying groups out as tables: a mean, a spread and a count of seeds in each cell."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightyear_jax.core.errors import InputError, human_bytes, suggest
+from lightyear_jax.report.results import Group, Run, text
+from lightyear_jax.runs.folder import Record
+
+PROBLEMS = ("diverged", "refused", "failed", "missing")
+_NOT_FRACTIONS = {"round", "seconds", "bytes_sent", "bytes_total"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    label_columns: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which labels name the rows, and which the columns. Together they tell every group apart."""
+
+    rows: list[str]
+    columns: list[str]
+
+    @classmethod
+    def of(cls, groups: list[Group], rows: Sequence[str], columns: Sequence[str]) -> "Layout":
+        keys = list(groups[0].labels)
+        for key in (*rows, *columns):
+            if key not in keys:
+                raise InputError(f"The sweep does not vary {key}. {suggest(key, keys)}")
+        if both := set(rows) & set(columns):
+            raise InputError(f"{min(both)} is in both --rows and --columns. Keep it in one.")
+        rest = [key for key in keys if key not in (*rows, *columns)]
+        if columns:
+            return cls([*rows, *rest], list(columns))
+        rows = rows or [key for key in keys if key in ("variant", "method.name")]
+        return cls(list(rows), [key for key in rest if key not in rows])
+
+    def row_of(self, group: Group) -> tuple[str, ...]:
+        return tuple(group.names[key] for key in self.rows)
+
+    def column_of(self, group: Group) -> str:
+        return ", ".join(group.names[key] for key in self.columns)
+
+    def table(self, title: str, groups: list[Group], cell: Callable[[Group], str]) -> Table:
+        cells = {(self.row_of(group), self.column_of(group)): cell(group) for group in groups}
+        rows, columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
+        levels = [list(dict.fromkeys(level)) for level in zip(*rows, strict=True)]
+        rows.sort(key=lambda row: list(map(list.index, levels, row)))
+        by = f" Columns: {', '.join(self.columns)}." if self.columns else ""
+        body = [[*row, *(cells.get((row, column), "") for column in columns)] for row in rows]
+        return Table(
+            title + by, [*self.rows, *(c or "result" for c in columns)], body, len(self.rows)
+        )
+
+
+def values(group: Group, metric: str, best: bool) -> list[float]:
+    found = (run.reported(best).get(metric) for run in group.done)
+    return [value for value in found if value is not None]
+
+
+def first_at(run: Run, metric: str, target: float) -> Record | None:
+    """The first evaluated round whose `metric` is at least `target`."""
+    reached = (
+        line for line in run.lines if line.get(metric) is not None and line[metric] >= target
+    )
+    return next(reached, None)
+
+
+def spread(numbers: list[float]) -> float | None:
+    return statistics.stdev(numbers) if len(numbers) > 1 else None
+
+
+def score_cell(group: Group, metric: str, best: bool) -> str:
+    numbers = values(group, metric, best)
+    show = "{:.4g}".format if metric in _NOT_FRACTIONS else lambda number: f"{100 * number:.1f}"
+    return _cell(group, numbers, show, "without a score")
+
+
+def target_cell(group: Group, metric: str, target: float, cost: str) -> str:
+    costs = [line[cost] for run in group.done if (line := first_at(run, metric, target))]
+    return _cell(group, costs, "{:.1f}".format if cost == "round" else human_bytes, "never reached")
+
+
+def tuned_cell(group: Group) -> str:
+    return ", ".join(f"{key} = {text(value)}" for key, value in group.tuned.items()) or "–"
+
+
+def _cell(group: Group, numbers: list[float], show: Callable[[float], str], lacking: str) -> str:
+    counts = {status: group.statuses[status] for status in PROBLEMS}
+    counts |= {lacking: len(group.done) - len(numbers), "tuning runs missing": group.untried}
+    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    if not numbers:
+        return notes
+    deviation = spread(numbers)
+    figure = show(statistics.fmean(numbers)) + (
+        "" if deviation is None else f" ± {show(deviation)}"
+    )
+    return f"{figure} ({len(numbers)}{notes and f'; {notes}'})"
+
+
+def is_fraction(metric: str) -> bool:
+    return metric not in _NOT_FRACTIONS

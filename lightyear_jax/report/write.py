@@ -1,0 +1,128 @@
+"""The report of a folder: what it holds, and the files that it goes into."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.host import files
+from lightyear_jax.report import formats, results, tables
+from lightyear_jax.report.results import Group, Run
+from lightyear_jax.report.tables import Layout, Table
+from lightyear_jax.runs.folder import Record
+
+_MEANINGS = {
+    "honest_mean": "honest clients' mean {}",
+    "honest_worst": "worst honest client's {}",
+    "honest_std": "deviation of {} across honest clients",
+    "all_mean": "all clients' mean {}",
+    "validation_mean": "honest clients' validation {}",
+    "global": "global model's {}",
+}
+
+
+def report(
+    folder: Path,
+    metric: str | None = None,
+    target: float | None = None,
+    rows: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    best: bool = False,
+) -> None:
+    """Print the main tables, and write all tables and figures into `folder`."""
+    runs = results.read_runs(folder)
+    groups = results.group(runs, best)
+    layout = Layout.of(groups, rows, columns)
+    metric = _metric(runs, metric)
+    if target is not None and not (tables.is_fraction(metric) and 0 <= target <= 1):
+        raise InputError(f"--target {target:g} is not a score. Give a fraction, such as 0.85.")
+    names = {run.summary["metric"].replace("_", " ") for run in runs if run.summary}
+
+    def meaning(key: str) -> str:
+        unit = " (%)" if tables.is_fraction(key) else ""
+        return _MEANINGS.get(key, key).format(" or ".join(sorted(names)) or "score") + unit
+
+    def scores(key: str) -> Table:
+        when = "the round of best validation score" if best else "the last round"
+        title = f"The {meaning(key)} at {when}: mean ± standard deviation (seeds)."
+        return layout.table(title, groups, partial(tables.score_cell, metric=key, best=best))
+
+    main = [scores(metric)]
+    if target is not None:
+        for cost, name in {"round": "Rounds", "bytes_total": "Bytes sent"}.items():
+            title = f"{name} until the {meaning(metric)} first reaches {100 * target:g}."
+            cell = partial(tables.target_cell, metric=metric, target=target, cost=cost)
+            main.append(layout.table(title, groups, cell))
+    if tuned := [group for group in groups if group.tuned]:
+        main.append(layout.table("Options chosen on validation data.", tuned, tables.tuned_cell))
+    extras = ["honest_worst", "honest_std"] if metric == "honest_mean" else []
+    everything = [*main, *map(scores, extras)]
+    contents = {
+        "table.md": "\n".join(map(formats.markdown, everything)),
+        "table.tex": "\n".join(map(formats.latex, everything)),
+        "table.csv": formats.as_csv(_cells(groups, [metric, *extras], best, target)),
+        "tidy.csv": formats.as_csv(_tidy(runs, groups)),
+    }
+    for table in main:
+        formats.show(table)
+    for name, content in contents.items():
+        files.write_atomically(folder / name, content)
+
+    from lightyear_jax.report.figures import Figures
+
+    figures = Figures(groups, layout, metric, best, meaning(metric)).write(folder / "figures")
+    print(f"Tables: {folder / 'table'}.md, .tex and .csv. Every number: {folder / 'tidy.csv'}.")
+    print(f"Figures, also as PDF, in {folder / 'figures'}: {', '.join(f.name for f in figures)}.")
+
+
+def _numbers(line: Record) -> Record:
+    return {key: value for key, value in line.items() if type(value) in (int, float)}
+
+
+def _metric(runs: list[Run], asked: str | None) -> str:
+    last_lines = [run.lines[-1] for run in runs if run.lines]
+    known = dict.fromkeys(key for line in last_lines for key in _numbers(line))
+    if asked is None:
+        return "global" if "global" in known and "honest_mean" not in known else "honest_mean"
+    if asked not in known and asked not in _MEANINGS:
+        raise InputError(f"No run has the metric {asked}. {suggest(asked, known or _MEANINGS)}")
+    return asked
+
+
+def _cells(
+    groups: list[Group], metrics: list[str], best: bool, target: float | None
+) -> Iterator[Record]:
+    for group in groups:
+        series = {metric: tables.values(group, metric, best) for metric in metrics}
+        if target is not None:
+            lines = [
+                line for run in group.done if (line := tables.first_at(run, metrics[0], target))
+            ]
+            series["rounds_to_target"] = [line["round"] for line in lines]
+            series["bytes_to_target"] = [line["bytes_total"] for line in lines]
+        for metric, numbers in series.items():
+            yield {
+                **group.labels,
+                "metric": metric,
+                "reported_round": "best by validation" if best else "last",
+                "mean": statistics.fmean(numbers) if numbers else None,
+                "std": tables.spread(numbers),
+                "seeds": len(numbers),
+                **{status: group.statuses[status] for status in tables.PROBLEMS},
+                **group.tuned,
+            }
+
+
+def _tidy(runs: list[Run], groups: list[Group]) -> Iterator[Record]:
+    """A row for each number of each round of each run, the candidates that lost included."""
+    chosen = {id(run) for group in groups for run in group.runs}
+    for run in runs:
+        about = {**results.labels_of(run), **run.entry["candidate"], "seed": run.entry["seed"]}
+        about |= {"chosen": id(run) in chosen, "status": run.status, "run": run.entry["run"]}
+        if not run.lines:
+            yield about
+        for line in run.lines:
+            for metric, value in _numbers(line).items():
+                if metric != "round":
+                    yield {**about, "round": line["round"], "metric": metric, "value": value}
