@@ -10,7 +10,7 @@ _FROM_FOLDER_TO_FOLDER = {
     ("core", "methods.rounds"): "federation method",
     ("core", "compute"): "jaxprs mapping samples",
     ("methods", "methods.rounds"): "client cohort peer_round rule server_round",
-    ("methods", "methods.peer"): "balance controls dfedavg dfedsam dispfl dpsgd lightyear "
+    ("methods", "methods.peer"): "balance dfedavg dfedsam dispfl dpsgd lightyear "
     "lightyear_guarded scclip",
     ("methods", "methods.server"): "afa asmr cfl ditto elastic fedavg feddyn fedprox fedvg krum "
     "median scaffold",
@@ -22,6 +22,7 @@ MOVED = {
     for (old, new), names in _FROM_FOLDER_TO_FOLDER.items()
     for name in names.split()
 } | {
+    "lightyear_jax.network.attacks": "lightyear_jax.stages.attacks.catalogue",
     "lightyear_jax.runs.config": "lightyear_jax.config.parsing",
     "lightyear_jax.runs.inputs": "lightyear_jax.config.loading",
 }

@@ -37,7 +37,6 @@ from hypothesis import settings
 
 from lightyear_jax import cli
 from lightyear_jax.data.readers import fashion_mnist
-from lightyear_jax.runs import compiled
 from tests.helpers import TINY, small_images
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -79,13 +78,20 @@ def full_fashion_mnist():
 
 
 @pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("lightyear_jax.report.figures.Figures.write", lambda *_: [])
+def figures(monkeypatch):
+    """Each figure that is saved, by its file's stem."""
+    from matplotlib.figure import Figure
+
+    saved, save = {}, Figure.savefig
+
+    def keep(figure, path, **options):
+        saved[Path(path).stem] = figure
+        save(figure, path, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    return saved
 
 
 @pytest.fixture
-def traces(monkeypatch):
-    """A list that gains an entry whenever a round is traced."""
-    seen, step = [], compiled._step
-    monkeypatch.setattr(compiled, "_step", lambda *arguments: seen.append(1) or step(*arguments))
-    return seen
+def no_figures(monkeypatch):
+    monkeypatch.setattr("lightyear_jax.report.figures.Figures.write", lambda *_: [])

@@ -1,21 +1,29 @@
 """Small configs, data and models."""
 
+import contextlib
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
 
 from lightyear_jax import run
 from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.runs import compiled
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+PUBLIC = [
+    f"lightyear_jax{part}" for part in ("", ".aggregators", ".kernels", ".methods", ".stages")
+]
 COMMAND = [sys.executable, "-m", "lightyear_jax"]
 
 # Five clients divide among no number of devices that the tests use.
@@ -43,6 +51,14 @@ def run_tiny(settings=(), out=None, **objects):
     return run(base | dict(settings), out, **{"data": small_images(), **objects})
 
 
+@contextlib.contextmanager
+def traced_once():
+    """Within it, a second trace of a round fails."""
+    chex.clear_trace_counter()
+    with mock.patch.object(compiled, "_step", chex.assert_max_traces(compiled._step, n=1)):
+        yield
+
+
 def discs(count=60, classes=2, side=16):
     """Noisy images of one disc each, whose brightness gives its class, and their masks."""
     rng = np.random.default_rng(0)
@@ -67,6 +83,11 @@ def assert_close(found, wanted, tolerance):
 
 def without_seconds(metrics):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics]
+
+
+def read_table(path):
+    """Without the spaces that align its columns."""
+    return re.sub(" +", " ", path.read_text())
 
 
 def read_lines(path):

@@ -1,5 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import doctest
+import importlib
 import re
 import runpy
 import shlex
@@ -11,7 +13,7 @@ import pytest
 
 from lightyear_jax.config import parsing
 from tests.data.files import grey, load, noise, values
-from tests.helpers import ROOT
+from tests.helpers import PUBLIC, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,7 +37,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("name", ["config", "models", "kernels", "python", "sweeps"])
+@pytest.mark.parametrize("name", ["config", "models", "kernels", "python", "parts", "sweeps"])
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]
     assert examples
@@ -46,6 +48,24 @@ def test_examples_run(lightyear, name):
             status, output, errors = lightyear(*shlex.split(line)[1:])
             assert status == 0, errors
             assert "Diverged" not in output
+
+
+@pytest.mark.parametrize(
+    ("package", "name"),
+    [(package, name) for package in PUBLIC for name in importlib.import_module(package).__all__],
+)
+def test_each_public_name_has_an_example_that_runs(package, name):
+    thing = getattr(importlib.import_module(package), name)
+    examples = [test for test in doctest.DocTestFinder().find(thing, name) if test.examples]
+    assert examples
+    for example in examples:
+        assert not doctest.DocTestRunner().run(example).failed
+
+
+def test_a_new_rule_attack_and_stage_take_under_thirty_lines():
+    write_examples(ROOT / "docs" / "python.md")
+    for name in ("rule", "attack", "stage"):
+        assert len(Path(f"my_{name}.py").read_text().splitlines()) < 30
 
 
 def test_the_documented_defaults_are_the_defaults():
@@ -81,6 +101,8 @@ def test_links_and_experiment_files_exist(page):
     text = page.read_text()
     for file in re.findall(r"experiments/[\w/]+\.\w+", text):
         assert (ROOT / file).is_file()
+    for file in re.findall(r"`((?:\w+/)+\w+\.py)`", text):
+        assert (ROOT / file).is_file() or (ROOT / "lightyear_jax" / file).is_file()
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists()

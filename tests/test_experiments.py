@@ -26,14 +26,20 @@ def test_every_file_validates(file):
     assert configs_of(file, {"seed": 0})
 
 
-def test_the_privacy_study(tmp_path):
+def test_the_privacy_study(tmp_path, figures):
     study = runpy.run_path(EXPERIMENTS / "ntk_dfl" / "privacy.py")
     study["SETTING"]["data"]["samples_per_client"] = 4
     with jax.numpy_rank_promotion("allow"):
         scores = study["main"](tmp_path, seed=0)
     assert scores["uncompressed"] > 80
     assert scores["projection 200"] < scores["projection 200, with a prior"] < 40
-    assert (tmp_path / "privacy.png").stat().st_size > 10_000
+    shown = {ax.get_ylabel(): ax.images[0].get_array() for ax in figures["privacy"].axes}
+    original = shown.pop("original")
+    assert original.shape == (28, 4 * 28)
+    assert list(shown) == [f"{name}\n{score:.1f} dB" for name, score in scores.items()]
+    for strip, score in zip(shown.values(), scores.values(), strict=True):
+        images = (one.reshape(28, 4, 28).swapaxes(0, 1).reshape(4, -1) for one in (strip, original))
+        assert study["psnr"](*images) == pytest.approx(score)
 
 
 @pytest.mark.parametrize(("file", "clients"), [("pneumonia", 8), ("digits_by_writer", 297)])

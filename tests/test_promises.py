@@ -15,17 +15,19 @@ from lightyear_jax.config.sections import RunOptions
 from lightyear_jax.core import options
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.catalogue import MODELS
-from lightyear_jax.network.attacks import ATTACKS
 from lightyear_jax.runs.folder import FORMAT_VERSION
 from lightyear_jax.runs.result import Result
-from tests.helpers import FIXTURES, assert_close
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
+from tests.helpers import FIXTURES, PUBLIC, assert_close
 
 # Members that the rounds use among themselves, and that the docs do not offer.
 MACHINERY = {
-    *("axis", "bind", "cohort_size", "combine", "encode", "message_bytes", "model_parts"),
-    *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer", "working_copies"),
-    *("clients_at_once", "judging_memory", "poisoners"),
+    *("axis", "bind", "cohort_size", "combine", "encode", "model_parts"),
+    *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer"),
+    *("poisoners", "attack_start", "messages", "roles", "updated", "scorer_runs_model"),
+    *("after_first_layer", "forges", "poisons_data"),
 }
+OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}
 
 
 def arguments(function):
@@ -41,13 +43,13 @@ def members(name, thing):
         yield from (f"{name}({argument})" for argument in arguments(thing))
     elif dataclasses.is_dataclass(thing):
         names = {*vars(thing), *(field.name for field in dataclasses.fields(thing))}
-        for member in sorted(names - MACHINERY):
+        for member in sorted(names - MACHINERY - OWN_MACHINERY.get(thing.__name__, set())):
             if not member.startswith("_"):
                 yield from members(f"{name}.{member}", getattr(thing, member, None))
 
 
 def surface():
-    for package in ("lightyear_jax", "lightyear_jax.kernels", "lightyear_jax.methods"):
+    for package in PUBLIC:
         module = importlib.import_module(package)
         for name in module.__all__:
             yield from members(f"{package}.{name}", getattr(module, name))
@@ -58,7 +60,7 @@ def surface():
     for table, cls in tables.items():
         yield f"[{table}]"
         yield from (f"[{table}] {k} = {f.default!r}" for k, f in options.declared(cls).items())
-    for name, command in cli._parser()._actions[-1].choices.items():
+    for name, command in cli.new_parser()._actions[-1].choices.items():
         yield from (
             f"lightyear {name} {flag}" for flag in re.findall(r"--\w+", command.format_help())
         )

@@ -1,19 +1,10 @@
 """What each command does, once its arguments are parsed. Each returns an exit status."""
 
-import inspect
-import json
-from collections.abc import Mapping
 from pathlib import Path
 
 from lightyear_jax.config import dotted, grid, loading, parsing
-from lightyear_jax.config.sections import RunOptions
-from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, human_bytes
-from lightyear_jax.data.sources import NAMED
 from lightyear_jax.host import progress
-from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.models.catalogue import MODELS
-from lightyear_jax.network.attacks import ATTACKS
 from lightyear_jax.report import results
 from lightyear_jax.report.write import report
 from lightyear_jax.runs import devices, runner
@@ -84,39 +75,6 @@ def check(file: str | None, overrides: list[str]) -> int:
     return _print_needs(needs)
 
 
-def list_everything(topic: str | None) -> int:
-    catalogues: dict[str, Mapping[str, type]] = {
-        "method": METHODS,
-        "attack": ATTACKS,
-        "model": MODELS,
-    }
-    for section, catalogue in catalogues.items():
-        if topic in (None, f"{section}s"):
-            print(f"\n{section.capitalize()}s ({section}.name), each with its options")
-            for name, cls in catalogue.items():
-                print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
-                _print_options(cls, f"{section}.", getattr(cls, "train_defaults", {}))
-    if topic in (None, "data"):
-        print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
-        print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
-    if topic in (None, "options"):
-        print("\nOptions, with their defaults")
-        for section, cls in [("", RunOptions), *parsing.SECTIONS.items()]:
-            _print_options(cls, section and f"{section}.", {})
-    return 0
-
-
-def _print_options(cls: type, prefix: str, train_defaults: Mapping[str, object]) -> None:
-    def written(value: object) -> str:
-        return "(unset)" if value is None else json.dumps(value)
-
-    for name, field in options.declared(cls).items():
-        setting = f"{prefix}{name} = {written(field.default)}"
-        print(f"      {setting:38} {field.metadata['help']} [{options.expectation(field)}]")
-    for name, value in train_defaults.items():
-        print(f"      {f'train.{name} = {written(value)}':38} this method's default")
-
-
 def _prepare(file: str | None, overrides: list[str]) -> Experiment:
     return prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
 
@@ -130,7 +88,7 @@ def _headline(scores: Record) -> str:
 def _disk(experiment: Experiment) -> int:
     config = experiment.config
     edges = 0 if experiment.graph is None else int(experiment.graph[1][0].sum())
-    edges *= getattr(config.rule, "selective", False)
+    edges *= config.traits.selective
     logs = config.run.rounds * (300 + 25 * config.data.clients + 20 * edges)
     return (
         4000

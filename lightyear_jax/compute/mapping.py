@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lightyear_jax.compute.groups import Profile
-from lightyear_jax.core import trees
+from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree
 
 AXIS = "clients"
@@ -111,13 +111,19 @@ class ClientAxis:
         def longer(leaf: Array) -> Array:
             # Padding and selecting stay on each device. A gather would replicate the whole stack.
             extra = self.padded(len(leaf)) - len(leaf)
-            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if keys.is_key(leaf):
                 return jnp.concatenate([leaf, trees.repeat(leaf[0], extra)])
             grown = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1))
             grown = lax.with_sharding_constraint(grown, self.sharded)
             return jnp.asarray(trees.where(jnp.arange(len(grown)) < len(leaf), grown, leaf[:1]))
 
         return jax.tree.map(longer, stack)
+
+    def put(self, stack: Tree, rows: Array | slice, new: Tree) -> Tree:
+        """A padded `stack` with `new` in its `rows`. A slice stands for all the real ones."""
+        if isinstance(rows, slice):
+            return self.pad(new) if rows.stop else new
+        return jax.tree.map(lambda whole, part: whole.at[rows].set(part), stack, new)
 
     def fold_neighbours(
         self,

@@ -1,4 +1,4 @@
-"""Settings as people write them, in files and on the command line: a flat map of dotted keys."""
+"""A config as people write it, in files and on the command line: a flat map of dotted keys."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ from lightyear_jax.core.errors import InputError, spelled
 from lightyear_jax.data.partitions import PARTITIONS
 from lightyear_jax.data.sources import NAMED
 from lightyear_jax.host import files
+from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.network.topology import TOPOLOGIES
 
 DottedKeys: TypeAlias = dict[str, Any]
 Source: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 """A config: a mapping, or the path of a TOML file."""
 
-FROM_PYTHON = "<passed from Python>"
 _DEEPEST = 20
 PARTITION_NAMES = (*PARTITIONS, "site")
 _NAME_OR_PATH: dict[str, Collection[str]] = {
@@ -27,6 +27,16 @@ _NAME_OR_PATH: dict[str, Collection[str]] = {
     "data.partition": PARTITION_NAMES,
     "topology.name": TOPOLOGIES,
 }
+FUNCTIONS = {
+    "train.optimizer": ["learning_rate"],
+    "train.schedule": ["round"],
+    "train.loss": ["logits, labels"],
+    "eval.metric": ["logits, labels", "logits, labels, real"],
+    "eval.also": ["logits, labels", "logits, labels, real"],
+    "data.partition": ["labels, clients, rng"],
+}
+"""The keys that take a user's function, with the arguments that it may have."""
+_NAMES_CODE = re.compile(r"(model|method|attack|stages\.[^.]+)\.name")
 
 
 def read(source: Source | None) -> tuple[dict[str, Any], Path]:
@@ -67,21 +77,29 @@ def anchored(settings: DottedKeys, folder: Path) -> DottedKeys:
 def anchor(key: str, value: Any, folder: Path) -> Any:
     """`value`, made an absolute path if `key` takes paths and it is one."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if key in FUNCTIONS and type(value) in (list, tuple):
+        return [anchor(key, item, folder) for item in value]
     if not isinstance(value, str) or value == FROM_PYTHON:
         return value
 
     def absolute(text: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111
 
+    if (key in FUNCTIONS or _NAMES_CODE.fullmatch(key)) and names_function(value):
+        match = re.fullmatch(r"(.*\.py)(:.*)", value)
+        return absolute(match[1]) + match[2] if match else value
     if key in _NAME_OR_PATH and value not in _NAME_OR_PATH[key] and not value.startswith("tfds:"):
         named = None if Path(absolute(value)).exists() else spelled(value, _NAME_OR_PATH[key])
         return named or absolute(value)
-    if key in ("model.name", "method.name") and (match := re.fullmatch(r"(.*\.py)(:.*)", value)):
-        return absolute(match[1]) + match[2]
     is_file = value.startswith((".", "~", "/")) or value.endswith(".safetensors")
     if key == "model.pretrained" and (is_file or Path(absolute(value)).exists()):
         return absolute(value)
     return value
+
+
+def names_function(value: str) -> bool:
+    """Whether it reads as `file.py:name` or `package.module:name`, and not as a path."""
+    return bool(re.fullmatch(r".*\.py(:[^/\\]*)?|[\w.]+:\w+", value))
 
 
 def parse_overrides(words: Iterable[str]) -> DottedKeys:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightyear_jax.config import dotted, parsing
 from lightyear_jax.config.dotted import DottedKeys
-from lightyear_jax.config.parsing import Config
+from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError
 
 MAX_RUNS = 100_000

@@ -1,7 +1,6 @@
 """What tells one run from another."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import re
@@ -11,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from lightyear_jax.config.dotted import FROM_PYTHON, PARTITION_NAMES, DottedKeys
-from lightyear_jax.config.parsing import Config
+from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
+from lightyear_jax.config.resolved import Config
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import fingerprints, plugins
+from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.models import pretrained
 from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.network.topology import TOPOLOGIES
@@ -36,16 +36,23 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
         identity["data.classes"] = config.data.classes
     if external:
         identity["data.validation_source"] = f"data {external.digest[:16]}"
+    own: dict[str, list[str]] = {}
+    for key, reference, part in config.own_parts:
+        own.setdefault(key, []).append(
+            _describe(part) if reference == FROM_PYTHON else of_reference(reference, key)
+        )
     for key, names in {"data.partition": PARTITION_NAMES, "topology.name": TOPOLOGIES}.items():
-        if key in identity and identity[key] not in names:
+        if key in identity and key not in own and identity[key] not in names:
             identity[key] = _file_digest(Path(identity[key]))
-    for key, source in {"model.name": config.model_source, "method.name": config.rule}.items():
-        if identity[key] == FROM_PYTHON:
-            identity[key] = _describe(source)
-        elif plugins.is_reference(identity[key]):
-            identity[key] = of_reference(identity[key], key)
-    if config.model.pretrained:
-        identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.pretrained))
+    identity |= {key: ", ".join(words) for key, words in own.items()}
+    if "eval.also" in own:
+        identity["eval.also"] = [*map(str, config.eval.also), *own["eval.also"]]
+    if len(config.stages) > 1:
+        identity["stages"] = list(config.stages)  # their order
+    if identity.get("train.schedule") == "cosine":  # a shorter run is no part of a longer one
+        identity["rounds"] = config.run.rounds
+    if config.model.head.pretrained:
+        identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.head.pretrained))
     return dict(json.loads(json.dumps(identity, default=repr)))
 
 
@@ -55,24 +62,19 @@ def of_reference(reference: str, key: str) -> str:
 
 
 def code(config: Config) -> dict[str, str]:
-    """A fingerprint of the model and of the method, where they are the user's own."""
-    chosen = {
-        "model": (config.model.name, config.model_source),
-        "method": (config.method.name, config.rule),
-    }
-    return {
-        part: fingerprints.of(source) if name == FROM_PYTHON else code_of_reference(name, part)
-        for part, (name, source) in chosen.items()
-        if name == FROM_PYTHON or plugins.is_reference(name)
-    }
+    """A fingerprint of each part that is the user's own, such as `model` or `train.loss`."""
+    found: dict[str, str] = {}
+    for key, reference, part in config.own_parts:
+        one = (
+            fingerprints.of(part)
+            if reference == FROM_PYTHON
+            else plugins.fingerprint(reference, key)
+        )
+        name = key.removesuffix(".name")
+        found[name] = f"{found[name]} {one}" if name in found else one
+    return found
 
 
-def code_of_reference(reference: str, part: str) -> str:
-    return _as_first_loaded(plugins.load(reference, f"{part}.name"))
-
-
-# What a file's code later writes into its own globals is no edit.
-_as_first_loaded = functools.cache(fingerprints.of)
 _digests: dict[Any, str] = {}
 
 

@@ -8,13 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from lightyear_jax.config import identity as identities
-from lightyear_jax.config.dotted import FROM_PYTHON, PARTITION_NAMES, DottedKeys
-from lightyear_jax.config.parsing import Config
+from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
+from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import sources
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import MAX_CLIENTS, DataOptions
 from lightyear_jax.data.splits import read_partition
+from lightyear_jax.host.plugins import FROM_PYTHON
+from lightyear_jax.training.metrics import Metric
 
 Datasets = dict[Any, Dataset]
 """Datasets that earlier runs of a sweep have read."""
@@ -25,7 +27,7 @@ class LoadedConfig:
     """A config whose `clients`, `partition` and `metric` the data has settled, and that data.
 
     Attributes:
-      code: the fingerprints of the user's own model and method.
+      code: the fingerprints of the user's own parts.
     """
 
     config: Config
@@ -40,8 +42,8 @@ class LoadedConfig:
     @property
     def digest(self) -> str:
         """It names a sweep's runs. Code in a file counts by that file, as in the identity."""
-        config = self.config
-        passed = [self.code[p] for p in self.code if getattr(config, p).name == FROM_PYTHON]
+        keys = [key for key, reference, _ in self.config.own_parts if reference == FROM_PYTHON]
+        passed = [self.code[key.removesuffix(".name")] for key in keys]
         text = json.dumps(self.identity, sort_keys=True) + "".join(passed)
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -59,7 +61,7 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
         return loaded[request]
 
     dataset = dataset_of(config.data_source, data)
-    metric = config.eval.metric or ("dice" if dataset.segmentation else "accuracy")
+    metric: Metric = config.eval.metric or ("dice" if dataset.segmentation else "accuracy")
     _check_task(config, dataset, metric)
     config = dataclasses.replace(
         config,
@@ -68,7 +70,7 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     )
     config.warn_of_ignored()
     external = None
-    if data.validation_source and config.rule.needs_shared_validation:
+    if data.validation_source and config.traits.needs_shared_validation:
         own_labels = {} if dataset.segmentation else {"classes": None}  # label_map maps them
         external = dataset_of(data.validation_source, data.replace(**own_labels))
     return LoadedConfig(config, dataset, external, identities.code(config))
@@ -89,7 +91,7 @@ def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
             )
         if not clients:
             raise InputError("The source has no training images. Mark some as train.")
-    elif partition not in PARTITION_NAMES:
+    elif isinstance(partition, str) and partition not in PARTITION_NAMES:
         clients, origin = len(read_partition(dataset, partition)), f"The lists in {partition}"
     else:
         return {}
@@ -105,11 +107,11 @@ def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
     return {"partition": partition, "clients": clients}
 
 
-def _check_task(config: Config, dataset: Dataset, metric: str) -> None:
+def _check_task(config: Config, dataset: Dataset, metric: Metric) -> None:
     unfit, task = ("auroc", "masks") if dataset.segmentation else ("dice", "class labels")
     if unfit in (metric, *config.eval.also):
         raise InputError(f"The data has {task}, so {unfit} does not apply. Remove it from [eval].")
-    if "dice" in config.train.loss and not dataset.segmentation:
+    if config.train.loss in ("dice", "cross_entropy_dice") and not dataset.segmentation:
         raise InputError(
             f"train.loss = {config.train.loss} needs masks. Use cross_entropy or focal."
         )

@@ -1,10 +1,11 @@
-"""The config tables that only the runner reads."""
+"""The config tables that no lower layer declares."""
 
+import dataclasses
 from typing import Literal
 
 from lightyear_jax.core.options import Options, option
-
-Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc"]
+from lightyear_jax.methods import catalogue
+from lightyear_jax.training.metrics import Metric
 
 
 class RunOptions(Options):
@@ -18,12 +19,17 @@ class ModelChoice(Options):
 
 
 class AttackChoice(Options):
-    name: str = option("none", "an attack")
+    name: str = option("none", "an attack, or file.py:factory")
     clients: int | tuple[int, ...] = option(0, "how many attack, or a list of their ids", ge=0)
+    start: int = option(1, "the first round of attack", added=True, ge=1, le=1_000_000)
 
 
 class MethodChoice(Options):
-    name: str = option("lightyear", "a method, or file.py:factory")
+    name: str = option(catalogue.DEFAULT, "a method, or file.py:factory")
+
+
+class StageChoice(Options):
+    name: str = option(dataclasses.MISSING, "file.py:factory")
 
 
 class ComputeOptions(Options):

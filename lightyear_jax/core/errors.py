@@ -2,11 +2,20 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import humanize
 
 
 class InputError(ValueError):
-    """Input was refused. The message names the cause and the remedy."""
+    """Input was refused. The message names the cause and the remedy.
+
+    >>> from lightyear_jax import run
+    >>> run({"method.name": "fedagv"})
+    Traceback (most recent call last):
+    lightyear_jax.core.errors.InputError: method.name = 'fedagv' is unknown. Did you mean fedavg?
+    """
 
 
 def warn(message: str) -> None:
@@ -33,8 +42,14 @@ def spelled(word: str, choices: Iterable[str]) -> str | None:
 
 
 def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB" if count < 1e6 else f"{count:.1e} TB"
+    return humanize.naturalsize(count, format="%.3g")
+
+
+@contextmanager
+def refusing(remedy: str) -> Iterator[None]:
+    """Turn a failed assertion of chex into an `InputError` that starts with `remedy`."""
+    try:
+        yield
+    except AssertionError as error:
+        found = " ".join(str(error).partition("failed: ")[2].split())
+        raise InputError(f"{remedy} ({found[:400]})") from None

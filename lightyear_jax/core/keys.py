@@ -1,6 +1,7 @@
 """Randomness derives from (seed, purpose, round, client), so no draw disturbs another."""
 
 import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,10 @@ def derive(key: Array, purpose: str, *indices: Array | int) -> Array:
     for index in (zlib.crc32(purpose.encode()), *indices):
         key = jax.random.fold_in(key, index)
     return key
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def per_client(key: Array, clients: Array) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pydantic
@@ -20,6 +20,15 @@ _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 class Options(struct.PyTreeNode):
     """A frozen dataclass of options. It is a pytree, so a new float value compiles nothing."""
+
+    _hidden: ClassVar[tuple[str, ...]] = ("_kind",)  # fields that are no config keys
+    _kind: type | None = struct.field(pytree_node=False, default=None, kw_only=True, repr=False)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # JAX can take dataclasses of like fields for equal, and `jit` would reuse another's trace.
+        cls.__annotations__["_kind"] = type
+        cls._kind = struct.field(pytree_node=False, default=cls, kw_only=True, repr=False)
+        super().__init_subclass__(**kwargs)  # type: ignore[no-untyped-call]
 
     @property
     def unused(self) -> set[str]:
@@ -39,6 +48,12 @@ def option(
       added: whether runs were stored before it existed. At its default it is then no part of a
         run's identity, so that they still resume. That holds anyway for a default of None.
       **limits: any of `gt`, `ge`, `lt` and `le`, applied to each number in the value.
+
+    >>> from lightyear_jax.methods import PeerRule
+    >>> class Lazy(PeerRule):
+    ...     pace: float = option(0.1, "the step towards the neighbours", gt=0, le=1)
+    >>> Lazy().pace, Lazy(pace=0.5).pace
+    (0.1, 0.5)
     """
     traced = isinstance(default, float) if traced is None else traced
     metadata = {"help": help, "limits": limits, "added": added}
@@ -48,7 +63,9 @@ def option(
 def declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
     """The fields of `cls` that are config keys. Linen modules have others, which stay hidden."""
     fields = dataclasses.fields(cls)
-    return {f.name: f for f in fields if "help" in f.metadata or issubclass(cls, Options)}
+    if issubclass(cls, Options):
+        return {f.name: f for f in fields if f.name not in cls._hidden}
+    return {f.name: f for f in fields if "help" in f.metadata}
 
 
 def values_of(options: Any) -> dict[str, Any]:
@@ -97,7 +114,8 @@ def _noun(annotation: Any) -> str:
     if origin is tuple:
         length = "" if ... in parts else f" of {len(parts)} items"
         return f"a list{length}, each {_noun(parts[0])}"
-    return _NOUNS.get(annotation, "a table" if origin is dict else str(annotation))
+    other = getattr(annotation, "noun", "a table" if origin is dict else str(annotation))
+    return _NOUNS.get(annotation, other)
 
 
 def _checked(field: dataclasses.Field[Any], given: Any, key: str) -> Any:

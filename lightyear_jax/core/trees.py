@@ -6,12 +6,16 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 Tree: TypeAlias = Any
 Variables: TypeAlias = dict[str, Any]
 """A model's Flax collections: `params`, and buffers such as `batch_stats`."""
+
+subtract, zeros_like = optax.tree.sub, optax.tree.zeros_like
 
 
 def floats(tree: Tree) -> Tree:
@@ -36,28 +40,19 @@ def merge(part: Tree, whole: Tree) -> Tree:
 
 def add(a: Tree, b: Tree, scale: ArrayLike = 1.0) -> Tree:
     """a + scale · b."""
-    return jax.tree.map(lambda x, y: x + scale * y, a, b)
-
-
-def subtract(a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(jnp.subtract, a, b)
+    return optax.tree.add_scale(a, scale, b)
 
 
 def scale(tree: Tree, factor: ArrayLike) -> Tree:
-    return jax.tree.map(lambda leaf: factor * leaf, tree)
-
-
-def zeros_like(tree: Tree) -> Tree:
-    return jax.tree.map(jnp.zeros_like, tree)
+    return optax.tree.scale(factor, tree)
 
 
 def dot(a: Tree, b: Tree) -> Array:
-    products = jax.tree.map(lambda x, y: jnp.sum(x * y), floats(a), floats(b))
-    return sum(jax.tree.leaves(products), jnp.zeros(()))
+    return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.multiply, floats(a), floats(b))))
 
 
 def norm(tree: Tree) -> Array:
-    return jnp.sqrt(dot(tree, tree))
+    return jnp.asarray(optax.tree.norm(floats(tree)))
 
 
 def distance(a: Tree, b: Tree) -> Array:
@@ -66,7 +61,7 @@ def distance(a: Tree, b: Tree) -> Array:
 
 def is_finite(tree: Tree) -> Array:
     """Whether the tree's norm is finite. Weights of 1e30 fail, as any product of them would."""
-    return jnp.isfinite(dot(tree, tree))
+    return jnp.isfinite(norm(tree))
 
 
 def where(condition: Array, a: Tree, b: Tree) -> Tree:
@@ -86,6 +81,21 @@ def take(stack: Tree, index: Array | int | slice) -> Tree:
 def repeat(tree: Tree, count: int) -> Tree:
     """A stack of `count` copies."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)
+
+
+def as_matrix(stack: Tree) -> Array:
+    """[rows, entries]."""
+    return jax.vmap(lambda row: ravel_pytree(row)[0])(stack)
+
+
+def from_vector(vector: Array, like: Tree) -> Tree:
+    """One row of `as_matrix`, as a tree."""
+    return ravel_pytree(like)[1](vector)
+
+
+def by_coordinate(fn: Callable[[Array], Array], stack: Tree) -> Tree:
+    """One tree from a stack, by a function from [rows, d] to [d] of each leaf."""
+    return jax.tree.map(lambda leaf: fn(leaf.reshape(len(leaf), -1)).reshape(leaf.shape[1:]), stack)
 
 
 def weighted_sum(stack: Tree, weights: Array) -> Tree:
@@ -111,8 +121,7 @@ def rebuilt(like: Tree, leaves: Iterable[Any]) -> Tree:
 
 def map_random(fn: Callable[..., Array], key: Array, tree: Tree, *rest: Tree) -> Tree:
     """`fn(key, leaf, ...)` over the leaves, with a key for each."""
-    keys = rebuilt(tree, jax.random.split(key, len(jax.tree.leaves(tree))))
-    return jax.tree.map(fn, keys, tree, *rest)
+    return jax.tree.map(fn, optax.tree.split_key_like(key, tree), tree, *rest)
 
 
 def path_name(path: tuple[Any, ...]) -> str:

@@ -25,7 +25,7 @@ def capacities(dataset: Dataset, assignment: Assignment, options: DataOptions) -
 def _likely_largest(dataset: Dataset, options: DataOptions) -> int:
     """A client size that hardly any seed exceeds, so that all seeds share their shapes."""
     if options.samples_per_client or options.partition != "dirichlet":
-        return (options.samples_per_client or 0) if "dirichlet" in options.partition else 0
+        return (options.samples_per_client or 0) if "alpha" not in options.unused else 0
     supply = np.bincount(dataset.strata[dataset.rows(Role.TRAIN)])
     draws = max(1, min(2000, 2**18 // (options.clients * len(supply))))
     concentration = np.full(options.clients, options.alpha)

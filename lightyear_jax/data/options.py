@@ -3,6 +3,7 @@
 from typing import Literal
 
 from lightyear_jax.core.options import Options, option
+from lightyear_jax.host.plugins import Own
 
 MAX_CLIENTS = 10_000_000
 MAX_SIDE = 16_384
@@ -13,7 +14,7 @@ class DataOptions(Options):
         "fashion_mnist_mini", "fashion_mnist_mini, fashion_mnist, tfds:NAME, a file or a folder"
     )
     clients: int = option(8, "clients; sites or a partition file set it", ge=1, le=MAX_CLIENTS)
-    partition: str = option(
+    partition: str | Own = option(
         "dirichlet",
         "iid, dirichlet, dirichlet_overlap, shards, site or a .json file; site if there are sites",
     )
@@ -64,7 +65,7 @@ class DataOptions(Options):
     def unused(self) -> set[str]:
         """The keys that mean nothing under this partition."""
         used = {
-            "alpha": self.partition.startswith("dirichlet"),
+            "alpha": self.partition in ("dirichlet", "dirichlet_overlap"),
             "min_samples": self.partition == "dirichlet" and self.samples_per_client is None,
             "shards_per_client": self.partition == "shards",
         }

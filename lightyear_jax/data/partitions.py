@@ -1,7 +1,7 @@
 """Dealing labelled rows out to clients. Each function returns one array of rows a client."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from numpy.random import Generator
@@ -9,7 +9,7 @@ from numpy.random import Generator
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.host import machine
+from lightyear_jax.host import machine, plugins
 
 
 def iid(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
@@ -63,6 +63,26 @@ def dirichlet_overlap(labels: Rows, options: DataOptions, rng: Generator) -> lis
         np.concatenate([rng.choice(pools[c], own[c], replace=False) for c in np.flatnonzero(own)])
         for own in counts
     ]
+
+
+def own(labels: Rows, options: DataOptions, rng: Generator) -> list[Rows]:
+    """The user's `function(labels, clients, rng)`. Clients may share rows, or leave some unused."""
+    assert isinstance(options.partition, plugins.Own)
+    with plugins.blame_user_code():
+        dealt = options.partition.function(labels.astype(int), options.clients, rng)
+        is_list = isinstance(dealt, Iterable) and not isinstance(dealt, Mapping)
+        hands = list(map(np.asarray, dealt)) if is_list else []
+    wanted = f"data.partition: {options.partition} must give a list of {options.clients} arrays"
+    if len(hands) != options.clients or any(hand.ndim != 1 for hand in hands):
+        raise InputError(f"{wanted}: for each of data.clients, the indices of its samples.")
+    for client, hand in enumerate(hands):
+        is_whole = hand.dtype.kind in "iu" or not len(hand)
+        if not is_whole or len(np.unique(hand[(hand >= 0) & (hand < len(labels))])) < len(hand):
+            raise InputError(
+                f"{wanted} of distinct whole numbers from 0 to {len(labels) - 1}. "
+                f"Mend client {client}'s."
+            )
+    return [rng.permutation(hand.astype(int))[: options.samples_per_client] for hand in hands]
 
 
 PARTITIONS: dict[str, Callable[[Rows, DataOptions, Generator], list[Rows]]] = {

@@ -11,10 +11,11 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.partitions import PARTITIONS
+from lightyear_jax.data.partitions import PARTITIONS, own
 from lightyear_jax.host import files, machine
+from lightyear_jax.host.plugins import Own
 
-HOST_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
+RAM_BYTES_A_CLIENT = 1000  # the lists of its rows, and its scores
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_partition(dataset: Dataset, path: str) -> list[Rows]:
 def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     """Hold out, partition and split. It depends on nothing but these arguments."""
     what = f"The lists of {options.clients:,} clients' samples"
-    machine.require_ram(HOST_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
+    machine.require_ram(RAM_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
     patient_roles: dict[int, int] = {}
     holdout = _holdout(dataset, options.holdout, host_rng(seed, "holdout"))
     free = np.ones(len(dataset.y), bool)
@@ -80,10 +81,10 @@ def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
 
 
 def _partition(dataset: Dataset, options: DataOptions, free: Rows, rng: Generator) -> list[Rows]:
-    if options.partition in PARTITIONS:
+    if isinstance(options.partition, Own) or options.partition in PARTITIONS:
         pool = np.flatnonzero(free & (dataset.role == Role.TRAIN))
-        hands = PARTITIONS[options.partition](dataset.strata[pool], options, rng)
-        return [pool[hand] for hand in hands]
+        deal = own if isinstance(options.partition, Own) else PARTITIONS[options.partition]
+        return [pool[hand] for hand in deal(dataset.strata[pool], options, rng)]
     if options.partition == "site":
         hands = [np.flatnonzero(dataset.site == site) for site in dataset.client_sites]
     else:

@@ -14,9 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from lightyear_jax.core import keys
+
 # What Python and Flax keep beside an object's own attributes.
 _BOOKKEEPING = re.compile(
-    r"__(?!(init|post_init|call)__).*|_(abc|pytree|object)_.*|_state|_parent_ref|_id|scope"
+    r"__(?!(init|post_init|call)__).*|_(abc|pytree|object)_.*|_state|_parent_ref|_id|_kind|scope"
 )
 
 
@@ -84,7 +86,7 @@ def _is_library(name: str | None) -> bool:
 
 
 def _of_array(array: Any) -> list[Any]:
-    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if keys.is_key(array):
         array = jax.random.key_data(array)
     if array.dtype == object:
         return [array.tolist()]

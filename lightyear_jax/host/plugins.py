@@ -1,37 +1,82 @@
-"""Loading `file.py:factory` and `package.module:factory`, and blaming the right line."""
+"""Users' code: loading `file.py:name` and `package.module:name`, and blaming the right line."""
 
 import hashlib
 import importlib
 import inspect
+import re
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.host import fingerprints
 
+FROM_PYTHON = "<passed from Python>"
 _user_files: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Own:
+    """A user's function, as the value of a key. Two are equal only if they would trace alike.
+
+    Attributes:
+      reference: its `file.py:name`, or `FROM_PYTHON`.
+    """
+
+    noun: ClassVar[str] = "file.py:function"
+
+    reference: str
+    function: Any = field(compare=False)
+    _version: tuple[int, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, value: Any, key: str) -> "Own":
+        if isinstance(value, str):
+            function = load(value, key)
+            return cls(value, function, (id(function), ""))
+        return cls(FROM_PYTHON, value, (id(value), fingerprints.of(value)))
+
+    @property
+    def name(self) -> str:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        written = self.reference.partition(".py:")[2] or getattr(function, "__name__", "own")
+        return re.sub(r"\W", "", written)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def is_reference(name: str) -> bool:
     return ":" in name or name.endswith(".py")
 
 
-def load(reference: str, key: str) -> Callable[..., Any]:
-    """The callable that `reference` names. `key` is the config key that held it."""
+def load(reference: str, key: str) -> Any:
+    """What `reference` names. `key` is the config key that held it."""
     where, _, name = reference.rpartition(":")
     if not where or not name.isidentifier():
         raise InputError(f"{key} = {reference!r} names no factory. Write it as file.py:factory.")
     module = _module(where, key)
-    factory = getattr(module, name, None)
-    if not callable(factory):
+    if getattr(module, name, None) is None:
         own = [n for n, v in vars(module).items() if inspect.getmodule(v) is module]
         raise InputError(f"{key}: {where} defines no function {name}. {suggest(name, own)}")
-    return factory  # type: ignore[no-any-return]
+    return getattr(module, name)
+
+
+def fingerprint(reference: str, key: str) -> str:
+    """Of the code as it was first loaded. What it later writes into its globals is no edit."""
+    where, _, name = reference.rpartition(":")
+    return _first_fingerprint(_module(where, key), name, id(load(reference, key)))
+
+
+@cache
+def _first_fingerprint(module: types.ModuleType, name: str, version: int) -> str:
+    return fingerprints.of(getattr(module, name))
 
 
 def source_file(reference: str, key: str) -> Path:
@@ -43,6 +88,15 @@ def signature_of(factory: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(
         partial(factory.__init__, None) if inspect.isclass(factory) else factory
     )
+
+
+def required(function: Callable[..., Any]) -> list[str]:
+    """The names of its parameters that have no default."""
+    return [
+        name
+        for name, one in signature_of(function).parameters.items()
+        if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    ]
 
 
 def call(factory: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:

@@ -16,7 +16,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
-from lightyear_jax.kernels.structured import DEFAULT_MEMORY, TangentKernel
+from lightyear_jax.kernels.structured import DEFAULT_BUDGET, TangentKernel
 from lightyear_jax.models.adapter import Model, as_logits, products_in
 from lightyear_jax.models.anatomy import Anatomy, Linear
 
@@ -59,6 +59,13 @@ def agreement(
       mask: [n], true for the real rows.
       layer: the final layer's name. By default, the last submodule whose parameters are used.
       score: differentiate the `logits` or their `softmax`; `full` is the logits in all layers.
+
+    A single layer's kernel depends on its inputs alone, so any two agree:
+
+    >>> model, x = nn.Dense(3), jnp.arange(8.0).reshape(4, 2)
+    >>> a, b = (model.init(jax.random.key(seed), x) for seed in (0, 1))
+    >>> round(float(agreement(model, a, b, x)), 4)
+    1.0
     """
     if score not in get_args(Score):
         raise InputError(f"Unknown score {score!r}. {suggest(score, get_args(Score))}")
@@ -144,7 +151,7 @@ def _general_kernel(
 
     rows = (jnp.repeat(jnp.arange(len(x)), pixels.shape[1]), pixels.ravel())
     plan = TangentKernel(network.with_fn(outputs), params, trees.take(rows, 0), layers)
-    return plan(rows, None, per_class=False, memory=DEFAULT_MEMORY)
+    return plan(rows, None, per_class=False, budget=DEFAULT_BUDGET)
 
 
 def _centred(matrix: Array, real: Array) -> Array:

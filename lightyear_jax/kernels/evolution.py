@@ -73,6 +73,11 @@ def evolve(
       The new variables, and `losses` [steps], `best_step` and `evaluations` (products with H). If
       no candidate has a finite loss, the variables are unchanged and `best_step` is 0. So it is
       under `jit` with a label past the outputs, which is otherwise refused.
+
+    >>> model, x, y = nn.Dense(2), jnp.array([[1.0], [-1.0]]), jnp.array([0, 1])
+    >>> variables, info = evolve(model, model.init(jax.random.key(0), x), x, y, steps=[10, 1000])
+    >>> model.apply(variables, x).argmax(1).tolist(), int(info["best_step"])
+    ([0, 1], 1000)
     """
 
     def tangent(network: Network, params: Tree, x: Array) -> Tangent:

@@ -23,7 +23,7 @@ from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.models.anatomy import Anatomy, Linear
 
-DEFAULT_MEMORY = 2**30
+DEFAULT_BUDGET = 2**30
 _MOST_FACTORED_POSITIONS = 16
 _LEAST_HALF = 256
 
@@ -55,15 +55,15 @@ class TangentKernel:
         taken = {name: self._path(one) for one in self.layers for name in (one.weight, one.bias)}
         self.paths = {name: taken.get(name, "jacrev") for name in names}
 
-    def __call__(self, x: Tree, x2: Tree | None, per_class: bool, memory: int) -> Array:
+    def __call__(self, x: Tree, x2: Tree | None, per_class: bool, budget: int) -> Array:
         """[n, m] averaged over classes, or [classes, n, m]."""
         samples = sum(len(jax.tree.leaves(side)[0]) for side in (x, x2) if side is not None)
         classes = jnp.arange(self.classes)
-        if not per_class and samples * self._bytes_a_sample(self.classes) <= memory:
+        if not per_class and samples * self._bytes_a_sample(self.classes) <= budget:
             return self._matrix(x, x2, classes, samples) / self.classes
 
         def of_class(index: Array) -> Array:
-            fitting = memory // self._bytes_a_sample(1)
+            fitting = budget // self._bytes_a_sample(1)
             return self._matrix(x, x2, index[None], samples if samples <= fitting else fitting // 2)
 
         if per_class:

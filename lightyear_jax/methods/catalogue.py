@@ -3,13 +3,15 @@
 from lightyear_jax.methods.ntk.ntk_dfl import NtkDfl
 from lightyear_jax.methods.ntk.ntk_fl import NtkFl
 from lightyear_jax.methods.peer.balance import Balance
-from lightyear_jax.methods.peer.controls import Local, Oracle
-from lightyear_jax.methods.peer.dfedavg import DFedAvg, DFedAvgM
+from lightyear_jax.methods.peer.dfedavg import DFedAvg
+from lightyear_jax.methods.peer.dfedavgm import DFedAvgM
 from lightyear_jax.methods.peer.dfedsam import DFedSam
 from lightyear_jax.methods.peer.dispfl import DisPfl
 from lightyear_jax.methods.peer.dpsgd import DPsgd
 from lightyear_jax.methods.peer.lightyear import Lightyear
 from lightyear_jax.methods.peer.lightyear_guarded import LightyearGuarded
+from lightyear_jax.methods.peer.local import Local
+from lightyear_jax.methods.peer.oracle import Oracle
 from lightyear_jax.methods.peer.scclip import ScClip
 from lightyear_jax.methods.rounds.rule import Rule
 from lightyear_jax.methods.server.afa import Afa
@@ -17,14 +19,17 @@ from lightyear_jax.methods.server.asmr import Asmr
 from lightyear_jax.methods.server.cfl import Cfl
 from lightyear_jax.methods.server.ditto import Ditto
 from lightyear_jax.methods.server.elastic import Elastic
-from lightyear_jax.methods.server.fedavg import FedAvg, FedAvgM
+from lightyear_jax.methods.server.fedavg import FedAvg
+from lightyear_jax.methods.server.fedavgm import FedAvgM
 from lightyear_jax.methods.server.feddyn import FedDyn
 from lightyear_jax.methods.server.fedprox import FedProx
 from lightyear_jax.methods.server.fedvg import FedVg
 from lightyear_jax.methods.server.krum import Krum
-from lightyear_jax.methods.server.median import Median, TrimmedMean
+from lightyear_jax.methods.server.median import Median
 from lightyear_jax.methods.server.scaffold import Scaffold
+from lightyear_jax.methods.server.trimmed_mean import TrimmedMean
 
+DEFAULT = "lightyear"
 METHODS: dict[str, type[Rule]] = {
     "lightyear": Lightyear,
     "lightyear_guarded": LightyearGuarded,

@@ -100,11 +100,9 @@ def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Mo
             "Pass one, or return one from the factory."
         )
     factory: Callable[..., Any] = partial(plugins.call, source, section="model")
-    parameters = plugins.signature_of(source).parameters
-    required = [name for name, one in parameters.items() if one.default is one.empty]
     if inspect.isclass(source):  # its mode is set for each call
-        arguments = modes.flags(required, train=False) | arguments
-    if "rngs" in parameters:
+        arguments = modes.flags(plugins.required(source), train=False) | arguments
+    if "rngs" in plugins.signature_of(source).parameters:
         from lightyear_jax.models.nnx_adapter import NnxModel
 
         return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)

@@ -3,13 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import rich.box
 import rich.table
 from rich.console import Console
 from rich.text import Text
+from tabulate import tabulate
 
 from lightyear_jax.report import tex
 from lightyear_jax.report.tables import Table
@@ -22,23 +23,23 @@ def markdown(table: Table) -> str:
             r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.split())
         )
 
-    rule = ["---"] * table.label_columns + ["---:"] * (len(table.header) - table.label_columns)
-    rows = [map(escaped, table.header), rule, *(map(escaped, row) for row in table.rows)]
-    return f"{escaped(table.title)}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"{escaped(table.title)}\n\n{_tabulated(table, escaped, 'pipe')}\n"
 
 
 def latex(table: Table) -> str:
     """A `table` environment, which needs the booktabs package."""
-    header, *rows = (
-        " & ".join(map(tex.escaped, row)) + r" \\" for row in (table.header, *table.rows)
-    )
-    alignment = "l" * table.label_columns + "r" * (len(table.header) - table.label_columns)
-    lines = [
-        *(r"\begin{table}", r"\centering", rf"\caption{{{tex.escaped(table.title)}}}"),
-        *(rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows),
-        *(r"\bottomrule", r"\end{tabular}", r"\end{table}", ""),
-    ]
-    return "\n".join(lines)
+    # tabulate's own booktabs format would escape the text again.
+    body = _tabulated(table, tex.escaped, "latex_raw")
+    for rule in ("top", "mid", "bottom"):
+        body = body.replace(r"\hline", rf"\{rule}rule", 1)
+    caption = rf"\caption{{{tex.escaped(table.title)}}}"
+    return "\n".join([r"\begin{table}", r"\centering", caption, body, r"\end{table}", ""])
+
+
+def _tabulated(table: Table, escaped: Callable[[str], str], format: str) -> str:
+    header, *rows = (list(map(escaped, row)) for row in (table.header, *table.rows))
+    sides = ["left" if column < table.label_columns else "right" for column in range(len(header))]
+    return tabulate(rows, header, format, colalign=sides, disable_numparse=True)
 
 
 def as_csv(records: Iterable[dict[str, Any]]) -> str:

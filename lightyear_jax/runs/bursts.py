@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.methods import Info, State
 from lightyear_jax.runs import devices
 
 _MOST_SECONDS = 2  # a stop signal waits this long

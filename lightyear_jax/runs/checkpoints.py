@@ -14,11 +14,11 @@ from typing import Any
 import jax
 
 from lightyear_jax.compute.mapping import ClientAxis
-from lightyear_jax.core import trees
+from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import warn
-from lightyear_jax.core.trees import Variables
+from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import files
-from lightyear_jax.methods.rounds.method import Method, State
+from lightyear_jax.methods import Method, State
 from lightyear_jax.runs import devices
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -36,7 +36,7 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         devices.largest(0)
-        arrays = trees.named_leaves({"state": state, "global_model": global_model})
+        arrays = trees.named_leaves({"state": _raw(state), "global_model": global_model})
         try:
             _require_room(partial, trees.nbytes(arrays) // jax.process_count())
             with _checkpointer() as checkpointer:
@@ -63,10 +63,15 @@ class Checkpoints:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         targets = {
-            name: target(name, leaf) for name, leaf in trees.named_leaves({"state": shapes}).items()
+            name: target(name, leaf)
+            for name, leaf in trees.named_leaves({"state": jax.eval_shape(_raw, shapes)}).items()
         }
         stored = read_arrays(path, targets)
-        return trees.rebuilt(shapes, (stored[name] for name in targets))  # type: ignore[no-any-return]
+
+        def typed(like: Any, leaf: jax.Array) -> jax.Array:
+            return jax.random.wrap_key_data(leaf) if keys.is_key(like) else leaf
+
+        return jax.tree.map(typed, shapes, trees.rebuilt(shapes, map(stored.get, targets)))  # type: ignore[no-any-return]
 
     def intact(self, latest: int) -> Iterator[Path]:
         """The sound checkpoints of round `latest` or before, newest first."""
@@ -139,6 +144,11 @@ def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[st
         name: stored[name] if t.size else jax.numpy.zeros(t.shape, t.dtype, device=t.sharding)
         for name, t in targets.items()
     }
+
+
+def _raw(state: State) -> Tree:
+    """With random keys as plain integers."""
+    return jax.tree.map(lambda a: jax.random.key_data(a) if keys.is_key(a) else a, state)
 
 
 def _require_room(folder: Path, size: int) -> None:

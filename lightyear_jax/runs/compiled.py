@@ -11,8 +11,7 @@ from jax import Array
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
 from lightyear_jax.host import plugins
-from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, Method, State
+from lightyear_jax.methods import Federation, Info, Method, State
 
 
 class Programs:
@@ -34,6 +33,10 @@ class Programs:
     def init(self) -> State:
         arguments = (self.method, self._seed, self.federation)
         return self._compiled(_init, arguments, self._layout)(*arguments)  # type: ignore[no-any-return]
+
+    def state_shapes(self) -> State:
+        with plugins.blame_user_code():
+            return jax.eval_shape(_init, self.method, self._seed, self.federation)  # type: ignore[no-any-return]
 
     def compiled_step(self, state: State) -> Any:
         arguments = (self.method, self._seed, state, self.federation)

@@ -69,7 +69,7 @@ def on_cpu(compute: ComputeOptions) -> bool:
     return compute.path == "cpu" or (compute.path == "auto" and jax.default_backend() == "cpu")
 
 
-def memory_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
+def byte_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
     """The bytes that each of `devices` may use."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     share = machine.ram_bytes() // len(local)

@@ -13,9 +13,8 @@ from lightyear_jax.compute.samples import Listing, Samples, map_clients
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role, Rows
-from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import State
-from lightyear_jax.methods.rounds.rule import Round, Rule
+from lightyear_jax.methods import Federation, State
+from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment
 from lightyear_jax.training import metrics
@@ -45,7 +44,7 @@ def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[s
             "global": _number(overall[index]) if overall else None,
         }
         line |= {f"{name}_{key}" if index else key: score for key, score in scores.items()}
-    if measure := experiment.config.attack.measure_name:
+    if measure := experiment.config.attack.part.measure_name:
         line[measure] = over(honest, own["attack"])
     return line if own["finite"][honest].all() else {**line, "diverged": True}
 
@@ -60,7 +59,7 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
         role = Role.VALIDATION if key.endswith("validation_mean") else Role.TEST
         name, sizes = role.name.lower(), assignment.sizes[role]
         options = experiment.config.eval
-        metric = next((name for name in options.also if key.startswith(name)), options.metric)
+        metric = next((name for name in options.also if key.startswith(str(name))), options.metric)
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.loaded.dataset.role,
@@ -90,7 +89,7 @@ def _number(value: Any) -> float | None:
 
 
 def _scores(
-    names: tuple[str, ...], method: Round[Rule], state: State, federation: Federation
+    names: tuple[metrics.Metric, ...], method: Round[Any], state: State, federation: Federation
 ) -> Tree:
     logits = method.trainer.model.logits
     common, own = method.model_parts(state)
@@ -110,7 +109,7 @@ def _scores(
         ]
 
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
-        return method.attack.measure(partial(logits, {**common, **own}), samples)
+        return method.pipeline.attack.measure(partial(logits, {**common, **own}), samples)
 
     axis, each = federation.axis, partial(map_clients, federation.axis, shared=(common,))
     splits = (federation.test, federation.validation)
@@ -124,14 +123,14 @@ def _scores(
     per_client: dict[str, Any] = {"finite": finite}
     for split, results in {"test": tested, "validation": validated}.items():
         per_client[split] = [jnp.where(finite, score, jnp.nan) for score in results]
-    if method.attack.measure_name and federation.global_test:
+    if method.pipeline.attack.measure_name and federation.global_test:
         per_client["attack"] = axis.map(
             lambda _, own, common, test: effect(test, own, common),
             federation.ids,
             own,
             shared=(common, federation.global_test),
         )
-    elif method.attack.measure_name:
+    elif method.pipeline.attack.measure_name:
         per_client["attack"] = each(effect, federation.test, own)
     if (test := federation.global_test) is None:
         return per_client, None
@@ -152,7 +151,9 @@ def _scores(
     return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]
 
 
-def _ranked(metric: str, method: Round[Rule], state: State, federation: Federation) -> Tree:
+def _ranked(
+    metric: metrics.Metric, method: Round[Any], state: State, federation: Federation
+) -> Tree:
     test = federation.global_test
     assert test is not None
     rng = keys.host_rng(0, "ranked_average")

@@ -1,5 +1,7 @@
 """Everything that a run needs, checked on the host before anything compiles."""
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,23 +14,25 @@ from lightyear_jax.compute.mapping import AXIS
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.config.dotted import Source
 from lightyear_jax.config.loading import LoadedConfig
-from lightyear_jax.config.parsing import Config
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.config.resolved import Config
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import capacity, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
 from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.host import plugins
-from lightyear_jax.methods.rounds.federation import Federation, Graph
-from lightyear_jax.methods.rounds.method import Method
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
+from lightyear_jax.methods import Federation, Method
+from lightyear_jax.methods.rounds.federation import Graph
+from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits
 from lightyear_jax.models import catalogue, pretrained
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.network import topology
-from lightyear_jax.runs import devices, placement
+from lightyear_jax.runs import devices, placement, trials
 from lightyear_jax.runs.placement import Footprint
+from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.training import sample_space
 from lightyear_jax.training.trainer import Trainer
 
@@ -36,7 +40,7 @@ from lightyear_jax.training.trainer import Trainer
 @dataclass(frozen=True)
 class Experiment:
     loaded: LoadedConfig
-    method: Round[Rule]
+    method: Round[Any]
     arrays: ClientArrays
     attackers: Rows
     graph: tuple[Rows, Rows] | None
@@ -73,20 +77,35 @@ class Experiment:
             pretrained=jax.tree.map(lambda array: place(array, axis.replicated), self.pretrained),
             clients=clients,
             axis=axis,
-            poisoners=arrays.profile(Role.TRAIN, attacks & self.config.attack.poisons_data),
+            poisoners=arrays.profile(Role.TRAIN, attacks & self.config.attack.part.poisons_data),
+            attack_start=place(
+                np.asarray(self.config.attack.head.start, np.int32), axis.replicated
+            ),
         )
 
 
 def build(
-    config: Source, *, model: Any = None, data: Any = None, method: Any = None
+    config: Source,
+    *,
+    model: Any = None,
+    data: Any = None,
+    method: Any = None,
+    attack: Any = None,
+    stages: Sequence[Any] | None = None,
 ) -> tuple[Method, Federation]:
     """The method and federation that `run` would use, for a loop of your own.
 
-    >>> method, federation = build({"method": {"name": "dfedavg"}})
+    >>> config = {"method.name": "dfedavg", "data.clients": 2, "model.hidden": 1}
+    >>> method, federation = build(config)
     >>> key = jax.random.key(0)
-    >>> state, info = jax.jit(method.step)(key, method.init(key, federation), federation)
+    >>> state, info = jax.jit(method.step)(key, jax.jit(method.init)(key, federation), federation)
+    >>> int(state.round), int(info["bytes_sent"])
+    (1, 6440)
     """
-    experiment = prepare(loading.load(parsing.load(config, model=model, data=data, method=method)))
+    parsed = parsing.load(
+        config, model=model, data=data, method=method, attack=attack, stages=stages
+    )
+    experiment = prepare(loading.load(parsed))
     return experiment.method, experiment.federation()
 
 
@@ -97,35 +116,34 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     attackers = _attackers(config)
     assignment = splits.assign(dataset, config.data, seed)
     graph = None
-    if config.rule.uses_graph:
+    if config.traits.uses_graph:
         graph = topology.draw(config.topology, clients, config.run.rounds, seed)
     model = create_model(config, len(dataset.classes), dataset.x.shape[1:])
     catalogue.check_output(model, len(dataset.classes), dataset.segmentation)
-    config.attack.check(model)
-    train = config.train
-    # A coefficient of zero becomes None, so that its optimiser stage and state vanish.
-    momentum = None if "momentum" in train.unused else train.momentum or None
-    train = train.replace(momentum=momentum, weight_decay=train.weight_decay or None)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Role.TRAIN].astype(int)
     with plugins.blame_user_code():
-        rest = sample_space.rest_of(model, train, sizes.mean(), capacities[Role.TRAIN])
+        trainer = _trainer(config, model, sizes.mean(), capacities[Role.TRAIN])
+        stages = OrderedDict((name, stage.part) for name, stage in config.stages.items())
+        for stage in (config.attack.part, *stages.values()):
+            stage.check(model)
+        trials.of_own_functions(trainer, config.eval, dataset.y.shape[1:])
     facts = RunFacts(
-        trainer=Trainer(train, model, after_first_layer=rest),
-        attack=config.attack,
+        trainer=trainer,
+        pipeline=Pipeline(config.attack.part, stages),
         train_sizes=sizes,
         validation_sizes=assignment.sizes[Role.VALIDATION].astype(int),
         capacities=capacities,
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
         segmentation=dataset.segmentation,
-        memory=placement.largest_budget(config.compute, offered),
+        budget=placement.largest_budget(config.compute, offered),
     )
     with plugins.blame_user_code():
-        rule = config.rule.resolve(facts)
+        rule = config.method.part.resolve(facts)
         method = rule.bind(facts)
-    shared = None
-    if rule.needs_shared_validation:
+    shared, traits = None, Traits.of(rule)
+    if traits.needs_shared_validation:
         shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
         facts = replace(facts, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
@@ -133,8 +151,8 @@ def prepare(loaded: LoadedConfig) -> Experiment:
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
         )
     weights = None
-    if config.model.pretrained:
-        file = pretrained.locate(config.model.pretrained)
+    if config.model.head.pretrained:
+        file = pretrained.locate(config.model.head.pretrained)
         weights = pretrained.read(file, config.model.name, model.shapes)
     arrays_on = partial(
         ClientArrays,
@@ -142,30 +160,37 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         assignment,
         config.data,
         capacities,
-        train.class_weights,
-        train.batch_size,
+        config.train.class_weights,
+        config.train.batch_size,
     )
-    arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
-    read = shared and (*shared, placement.side_by_side(rule, facts, arrays.axis))
+    arrays, footprint = placement.plan(config.compute, offered, method, traits, facts, arrays_on)
+    read = shared and (*shared, placement.side_by_side(method, arrays.axis))
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
     return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)
 
 
 def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
-    projection = config.rule.input_projection
-    if projection and config.model.name in catalogue.MODELS and config.model_source is not MLP:
+    projection = config.traits.input_projection
+    if projection and config.model.name in catalogue.MODELS and config.model.part is not MLP:
         raise InputError(
             f"method.projection turns images into vectors, which {config.model.name} cannot read. "
             "Use the mlp, or unset it."
         )
     device = (devices.on_cpu(config.compute), config.compute.precision)
-    source, options = config.model_source, config.model_options
+    source, options = config.model.part, config.model.options
     return catalogue.create(source, options, classes, image, projection, *device)
+
+
+def _trainer(config: Config, model: Model, size: float, capacity: int) -> Trainer:
+    train = config.train.without_zeros()
+    rest = sample_space.rest_of(model, train, size, capacity)
+    rounds = config.run.rounds if train.schedule == "cosine" else None
+    return Trainer(train, model, after_first_layer=rest, rounds=rounds)
 
 
 def _attackers(config: Config) -> Rows:
     """Their ids. A larger count adds to the same attackers, so counts compare fairly."""
-    chosen, clients = config.attack_choice.clients, config.data.clients
+    chosen, clients = config.attack.head.clients, config.data.clients
     if isinstance(chosen, tuple) and (
         len(set(chosen)) < len(chosen) or max(chosen, default=0) >= clients
     ):
@@ -179,6 +204,8 @@ def _attackers(config: Config) -> Rows:
             f"attack.clients makes {count} of {clients} clients attack, which leaves no honest one "
             f"to score. Lower it to {clients - 1} or fewer."
         )
+    if count and (start := config.attack.head.start) > config.run.rounds:
+        warn(f"Nobody attacks yet: attack.start = {start} is past the last round.")
     if isinstance(chosen, tuple):
         return np.sort(np.array(chosen, int))
     return np.sort(host_rng(config.run.seed, "attackers").permutation(clients)[:count])

@@ -94,7 +94,9 @@ class RunFolder:
             differs = fingerprints.differ(description.get("code", {}).get(part), found)
             if differs:
                 changes.append(f"\n  the {part}'s code, or a value that it reads, was edited")
-            elif differs is None and " in file " not in stored[f"{part}.name"]:
+            elif differs is None and " in file " not in str(
+                stored.get(f"{part}.name", stored.get(part))
+            ):
                 warn(
                     f"{self.path} was begun by another release of lightyear or Python, so an edit "
                     f"of the {part}'s code would go unnoticed. After one, choose another --out."

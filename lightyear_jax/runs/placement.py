@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +15,12 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
-from lightyear_jax.data.splits import HOST_BYTES_A_CLIENT
+from lightyear_jax.data.splits import RAM_BYTES_A_CLIENT
 from lightyear_jax.host import plugins
-from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.kernel_round import KernelRound
-from lightyear_jax.methods.rounds.method import Method, State
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
-from lightyear_jax.methods.rounds.server_round import ServerRound
-from lightyear_jax.runs import devices, memory_needs
+from lightyear_jax.methods import Federation, State
+from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits
+from lightyear_jax.runs import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
@@ -40,13 +38,14 @@ class Footprint(NamedTuple):
 def largest_budget(compute: ComputeOptions, offered: Sequence[Any]) -> int:
     """The bytes that a device may use, on the fewest devices that the run could take."""
     [fewest] = devices.counts_to_try(compute, len(offered), clients=1)
-    return devices.memory_budget(compute, offered[:fewest])
+    return devices.byte_budget(compute, offered[:fewest])
 
 
 def plan(
     compute: ComputeOptions,
     offered: Sequence[Any],
-    method: Round[Rule],
+    method: Round[Any],
+    traits: Traits,
     facts: RunFacts,
     arrays_on: Callable[[ClientAxis], ClientArrays],
 ) -> tuple[ClientArrays, Footprint]:
@@ -54,11 +53,13 @@ def plan(
 
     def on(count: int) -> tuple[ClientArrays, Footprint]:
         mesh = Mesh(np.array(offered[:count]), (AXIS,))
-        own = dataclasses.replace(facts, memory=devices.memory_budget(compute, offered[:count]))
+        own = dataclasses.replace(facts, budget=devices.byte_budget(compute, offered[:count]))
         arrays = arrays_on(ClientAxis(mesh, lockstep=not devices.on_cpu(compute)))
-        return _plan_memory(method, own, _listed_if_large(method, own, arrays), compute.chunk)
+        return _plan_bytes(
+            method, traits, own, _listed_if_large(method, own, arrays), compute.chunk
+        )
 
-    clients = method.rule.clients_at_once(facts)
+    clients = method.clients_at_once
     *more, fewest = devices.counts_to_try(compute, len(offered), clients)
     for count in more:
         with contextlib.suppress(InputError):
@@ -66,51 +67,51 @@ def plan(
     return on(fewest)
 
 
-def state_shapes(method: Method, axis: ClientAxis) -> State:
+def state_shapes(method: Round[Any], axis: ClientAxis) -> State:
     """The state's shapes, from a federation without data."""
     fields: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Federation))
     fields.update(clients=method.clients, axis=axis)
     hollow = Federation(**fields)
     with plugins.blame_user_code():
-        return cast(State, jax.eval_shape(lambda: method.init(jax.random.key(0), hollow)))
+        return method.planned_state(hollow)
 
 
-def side_by_side(rule: Rule, facts: RunFacts, axis: ClientAxis) -> int:
+def side_by_side(method: Round[Any], axis: ClientAxis) -> int:
     """How many of a round's clients a device vmaps."""
-    return min(axis.chunk, axis.padded(rule.clients_at_once(facts)) // int(axis.mesh.size))
+    return min(axis.chunk, axis.padded(method.clients_at_once) // int(axis.mesh.size))
 
 
-def _listed_if_large(method: Method, facts: RunFacts, arrays: ClientArrays) -> ClientArrays:
+def _listed_if_large(method: Round[Any], facts: RunFacts, arrays: ClientArrays) -> ClientArrays:
     """A server reads only its cohort's rows, so a large population need not hold copies."""
     is_large = facts.clients > _MOST_COPIED_CLIENTS or (
-        arrays.nbytes > facts.memory * arrays.axis.mesh.size / 2
+        arrays.nbytes > facts.budget * arrays.axis.mesh.size / 2
     )
-    if not (is_large and isinstance(method, ServerRound) and jax.process_count() == 1):
+    if not (is_large and method.reads_listings and jax.process_count() == 1):
         return arrays
     return min(arrays, dataclasses.replace(arrays, listed=True), key=lambda one: one.nbytes)
 
 
-def _plan_memory(
-    method: Round[Rule], facts: RunFacts, arrays: ClientArrays, chunk: int | None
+def _plan_bytes(
+    method: Round[Any], traits: Traits, facts: RunFacts, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
     """How many clients and images a device works on at once, and the memory that it then takes."""
-    axis, dataset, rule, model = arrays.axis, arrays.dataset, method.rule, facts.trainer.model
+    axis, dataset, model = arrays.axis, arrays.dataset, facts.trainer.model
     state = state_shapes(method, axis)
-    needs = memory_needs.of_round(method, facts, arrays, state)
+    needs = round_bytes.of_round(method, traits, facts, arrays, state)
     local = axis.padded(facts.clients) // axis.mesh.size
-    room = (facts.memory - needs.resting - needs.combining) // 2  # the rest is for error
+    room = (facts.budget - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
         chunk = -(-local // -(-local // max(1, room // needs.training)))
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
-    width = judges = side_by_side(rule, facts, axis)
-    if (profile := arrays.profile(Role.TRAIN)) and not isinstance(method, KernelRound):
-        width = profile.widest(needs.clients, width, rule.clients_at_once(facts) < method.clients)
-    if needs.peak(width) > facts.memory:
+    width = judges = side_by_side(method, axis)
+    if (profile := arrays.profile(Role.TRAIN)) and method.groups_by_size:
+        width = profile.widest(needs.clients, width, method.clients_at_once < method.clients)
+    if needs.peak(width) > facts.budget:
         raise InputError(
             f"The run needs about {human_bytes(needs.peak(width))} a device: "
             f"{human_bytes(needs.resting)} of padded data and state, "
             f"{human_bytes(needs.combining)} of new models, and {human_bytes(needs.training)} to "
-            f"train one. The budget is {human_bytes(facts.memory)}. Lower "
+            f"train one. The budget is {human_bytes(facts.budget)}. Lower "
             f"{'compute.chunk, ' * (width > 1)}data.clients, data.samples_per_client, data.size, "
             "train.batch_size or the model's size; use more devices; or raise compute.memory."
         )
@@ -119,8 +120,8 @@ def _plan_memory(
         each = trees.nbytes(model.example) + model.activation_bytes
         images = 1 << (min(room, _MOST_EVALUATED_BYTES) // each >> 1).bit_length()
     arrays = dataclasses.replace(arrays, axis=axis, images=images)
-    device = needs.peak(width, judges * rule.judging_memory(facts, arrays.chunk(judges)))
+    device = needs.peak(width, judges * method.judging_bytes(facts, arrays.chunk(judges)))
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
-    lists = facts.clients * HOST_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
+    lists = facts.clients * RAM_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
     process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
     return arrays, Footprint(device, process, trees.nbytes((state, model.shapes)))

@@ -78,7 +78,14 @@ class Result:
 
 
 def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
-    """Open a finished run. Its data is not needed; a model that came from Python is."""
+    """Open a finished run. Its data is not needed; a model that came from Python is.
+
+    >>> from lightyear_jax import run
+    >>> config = {"method.name": "fedavg", "rounds": 1, "data.clients": 2, "model.hidden": 1}
+    >>> _ = run(config, "out/small")
+    >>> load("out/small").predict(np.zeros((3, 28, 28), np.uint8)).shape
+    (3, 10)
+    """
     folder = RunFolder(out)
     description, summary = folder.description, folder.summary
     metrics = folder.metrics
@@ -117,7 +124,7 @@ def _check_code(name: str, passed: Any, description: Record) -> None:
         is_same_file = (
             identity.of_reference(name, "model.name") == description["identity"]["model.name"]
         )
-        differs = fingerprints.differ(stored, identity.code_of_reference(name, "model"))
+        differs = fingerprints.differ(stored, plugins.fingerprint(name, "model.name"))
         if differs or (differs is None and not is_same_file):
             raise InputError(
                 f"{name} has changed since this run. Undo the change, or, if the network is the "

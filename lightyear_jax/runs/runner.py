@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
@@ -13,16 +13,15 @@ import tomli_w
 
 from lightyear_jax import __version__
 from lightyear_jax.config import dotted, loading, parsing
-from lightyear_jax.config.dotted import FROM_PYTHON
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import pixels
-from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.host.plugins import FROM_PYTHON
+from lightyear_jax.methods import Info, State
 from lightyear_jax.runs import bursts, devices, evaluation, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
-from lightyear_jax.runs.placement import state_shapes
 from lightyear_jax.runs.result import Result, load
 
 Watcher = Callable[[Record], None]
@@ -39,6 +38,8 @@ def run(
     model: Any = None,
     data: Any = None,
     method: Any = None,
+    attack: Any = None,
+    stages: Sequence[Any] | None = None,
 ) -> Result:
     """Run one experiment, or resume it.
 
@@ -47,12 +48,20 @@ def run(
       out: the run's folder. Without one, nothing is written.
       model: a linen or NNX module, or a factory of one, in place of `model.name`.
       data: a mapping with the keys of an `.npz` source, or `(x, y)`, in place of `data.source`.
-      method: a `PeerRule` or `ServerRule`, or a factory of one, in place of `method.name`.
+      method: a rule or a whole method, or a factory of one, in place of `method.name`.
+      attack: an `Attack`, or a factory of one, in place of `attack.name`.
+      stages: a list of `Stage`s, which act after the config's own.
 
     Raises:
       InputError: if the config or the data is refused.
+
+    >>> result = run({"method.name": "fedavg", "rounds": 1, "data.clients": 2, "model.hidden": 1})
+    >>> result.summary["status"], len(result.summary["per_client"])
+    ('done', 2)
     """
-    parsed = parsing.load(config, model=model, data=data, method=method)
+    parsed = parsing.load(
+        config, model=model, data=data, method=method, attack=attack, stages=stages
+    )
     return execute(prepare(loading.load(parsed)), out)
 
 
@@ -68,9 +77,7 @@ def execute(
         if devices.largest(is_finished(folder, config.run.rounds)):
             if devices.is_leader() and folder.config is None:
                 folder.write_config(_as_toml(config.dotted_keys()))
-            return load(
-                out, model=config.model_source if config.model.name == FROM_PYTHON else None
-            )
+            return load(out, model=config.model.part if config.model.name == FROM_PYTHON else None)
         return _Run(experiment, folder).finish(watch)
 
 
@@ -141,8 +148,8 @@ class _Run:
         if not done:
             return None
         planned = (folder.config or {}).get("rounds", self.config.run.rounds)
-        state = checkpoints.restore(state_shapes(self.experiment.method, axis), axis, done)
-        if state and self.config.rule.uses_total_rounds and planned != self.config.run.rounds:
+        state = checkpoints.restore(self.programs.state_shapes(), axis, done)
+        if state and self.config.traits.uses_total_rounds and planned != self.config.run.rounds:
             warn(
                 f"{self.config.method.name}'s schedule depends on the total number of rounds. The "
                 f"first {int(state.round)} ran as part of {planned}, so the result will differ "
@@ -201,7 +208,7 @@ class _Run:
             "format_version": FORMAT_VERSION,
             "status": "diverged" if scores.get("diverged") else "done",
             "round": len(self.metrics),
-            "metric": self.config.eval.metric,
+            "metric": str(self.config.eval.metric),
             **{key: value for key, value in scores.items() if key != "diverged"},
             "null_reasons": evaluation.null_reasons(experiment, scores),
             "attackers": experiment.attackers.tolist(),
@@ -240,7 +247,7 @@ def _description(experiment: Experiment) -> Record:
         "classes": list(dataset.classes),
         "sites": [dataset.sites[site] for site in dataset.client_sites],
         "image": list(dataset.x.shape[1:]),
-        "projection": experiment.config.rule.input_projection,
+        "projection": experiment.config.traits.input_projection,
         "white": pixels.white(dataset.x),
         "mean": mean.tolist(),
         "std": std.tolist(),
@@ -249,10 +256,9 @@ def _description(experiment: Experiment) -> Record:
 
 
 def _diagnostics(info: Info, clients: int) -> Record:
-    if "accepted" in info:
-        neighbours, accepted, scores = (
-            info[k][:clients] for k in ("neighbours", "accepted", "scores")
-        )
+    if {"neighbours", "accepted", "scores"} <= info.keys():
+        selection = (info["neighbours"], info["accepted"], info["scores"])
+        neighbours, accepted, scores = (table[:clients] for table in selection)
         scored = np.isfinite(scores)
         return {
             "accepted": [
@@ -267,7 +273,7 @@ def _diagnostics(info: Info, clients: int) -> Record:
                 for ids, row, known in zip(neighbours, scores, scored, strict=True)
             ],
         }
-    if "weights" in info:
+    if {"cohort", "weights"} <= info.keys():
         weights = [float(w) if np.isfinite(w) else None for w in info["weights"]]
         return {"cohort": info["cohort"].tolist(), "weights": weights}
     return {"best_step": info["best_step"][:clients].tolist()} if "best_step" in info else {}

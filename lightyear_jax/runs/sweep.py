@@ -10,7 +10,7 @@ from pathlib import Path
 from lightyear_jax.config import loading
 from lightyear_jax.config.grid import Cell
 from lightyear_jax.config.loading import LoadedConfig
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, progress
 from lightyear_jax.runs import devices, runner
 from lightyear_jax.runs.experiment import prepare
@@ -71,6 +71,15 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
     ordered = {job.name or str(job.cell): job for job in jobs}
     for job in jobs:
         name = job.name or str(job.cell)
+        config = job.cell.config
+        if (
+            config.traits.uses_total_rounds
+            and config.run.rounds != ordered[name].cell.config.run.rounds
+        ):
+            warn(
+                f"{config.method.name}'s schedule depends on the total number of rounds, and cells "
+                "that differ only in that share the longest run. Give each length its own --out."
+            )
         ordered[name] = max(ordered[name], job, key=lambda job: job.cell.config.run.rounds)
     mine = list(ordered.values())[shard[0] :: shard[1]]
     failures = 0

@@ -1,9 +1,16 @@
 """Losses, one value an image, for class labels and for masks."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
+from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.host.plugins import Own
 from lightyear_jax.training.options import TrainOptions
 
 
@@ -11,22 +18,57 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
     """[batch] losses of [batch, ..., classes] logits against [batch, ...] labels.
 
     With p the probability of the true class and w its weight, cross-entropy is −w log p and the
-    focal loss −w (1 − p)^γ log p, averaged over an image's pixels. A pixel whose label is no
-    class is ignored.
+    focal loss −w (1 − p)^γ log p, averaged over an image's pixels. Label smoothing by ε turns
+    log p into (1 − ε) log p + ε mean_c log p_c. A pixel whose label is no class is ignored.
     """
     if options.loss == "dice":
         return soft_dice_loss(logits, y)
     target = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
-    log_p = jnp.where(target, jax.nn.log_softmax(logits), 0).sum(-1)
-    losses = -log_p
-    if options.loss == "focal":
-        losses *= jnp.maximum(-jnp.expm1(log_p), 1e-12) ** options.focal_exponent
+    if isinstance(options.loss, Own):
+        losses = per_sample(options.loss, "train.loss", logits, y)
+        if losses.shape != y.shape:
+            if class_weights is not None:
+                raise InputError(
+                    "train.class_weights needs a loss for each pixel. Give one, or unset it."
+                )
+            return losses
+    else:
+        losses = _entropy(jax.nn.log_softmax(logits), target, options)
     if class_weights is not None:
         losses *= class_weights[y]
     if y.ndim > 1:
         counted = target.any(-1).reshape(len(y), -1)
         losses = jnp.where(counted, losses.reshape(len(y), -1), 0).sum(1) / counted.sum(1).clip(1)
     return losses + soft_dice_loss(logits, y) if options.loss == "cross_entropy_dice" else losses
+
+
+def per_sample(own: Own, key: str, logits: Array, y: Array) -> Array:
+    """A user's value for each image, or for each pixel. Ignored pixels then get the label 0."""
+    shape = getattr(jax.eval_shape(own.function, logits, y), "shape", None)
+    if shape not in (y.shape, y.shape[:1]):
+        raise InputError(
+            f"{key}: {own} gives the shape {shape} for labels of {y.shape}. Return a value for "
+            "each sample, and leave the mean to us, as batches hold padding."
+        )
+    labels = jnp.where(y < logits.shape[-1], y, 0) if shape == y.shape else y
+    return jnp.asarray(own.function(logits, labels), logits.dtype)
+
+
+def _entropy(log_all: Array, target: Array, options: TrainOptions) -> Array:
+    log_p = jnp.where(target, log_all, 0).sum(-1)
+    losses = -log_p
+    if options.label_smoothing is not None:
+        losses += options.label_smoothing * (log_p - log_all.mean(-1))
+    if options.loss == "focal":
+        losses *= jnp.maximum(-jnp.expm1(log_p), 1e-12) ** options.focal_exponent
+    return losses
+
+
+def proximal(anchor: Tree, strength: Array | float) -> Callable[[Tree], Array]:
+    """The penalty (strength/2) ‖w − anchor‖²."""
+    return lambda params: (
+        strength / 2 * optax.tree.norm(trees.subtract(params, anchor), squared=True)
+    )
 
 
 def soft_dice_loss(logits: Array, y: Array) -> Array:

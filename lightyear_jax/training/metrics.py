@@ -4,14 +4,19 @@ A pixel whose label is no class is ignored, and so is an image of nothing else.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.compute.samples import Samples
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.host import plugins
+from lightyear_jax.host.plugins import Own
+from lightyear_jax.training.losses import per_sample
 
+Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc"] | Own
 Predict = Callable[[Array], Array]
 """Standardised images -> logits."""
 
@@ -23,27 +28,27 @@ class Tally(NamedTuple):
     broken: Array
 
 
-def score(metric: str, predict: Predict, samples: Samples) -> tuple[Array, Array]:
+def score(metric: Metric, predict: Predict, samples: Samples) -> tuple[Array, Array]:
     """The score, and whether every logit was finite. If not, the score is NaN."""
     [value], finite = combine([metric], tally([metric], predict, samples), samples)
     return value, finite
 
 
-def tally(names: Sequence[str], predict: Predict, samples: Samples) -> Tally:
+def tally(names: Sequence[Metric], predict: Predict, samples: Samples) -> Tally:
     """What each row brings to the scores `names`, from one pass of the model."""
 
     def evaluate(x: Array, y: Array) -> Tally:
         logits = predict(x)
         broken = ~jnp.isfinite(logits).reshape(len(x), -1).all(1)
-        return Tally([_METRICS[name][0](logits, y) for name in names], broken)
+        return Tally([_parts(name)[0](logits, y) for name in names], broken)
 
     return Tally(*samples.map(evaluate))
 
 
-def combine(names: Sequence[str], rows: Tally, samples: Samples) -> tuple[list[Array], Array]:
+def combine(names: Sequence[Metric], rows: Tally, samples: Samples) -> tuple[list[Array], Array]:
     """The scores, and whether every logit was finite. If not, they are NaN."""
     finite = samples.total(rows.broken) == 0
-    scores = [_METRICS[name][1](of, samples) for name, of in zip(names, rows.values, strict=True)]
+    scores = [_parts(name)[1](of, samples) for name, of in zip(names, rows.values, strict=True)]
     return [jnp.where(finite, value, jnp.nan) for value in scores], finite
 
 
@@ -63,6 +68,27 @@ def calibration(predict: Predict, samples: Samples, bins: int = 15) -> Array:
     sums, scored = samples.map(by_bin)
     correct, confidence = samples.total(sums) / samples.total(scored)
     return jnp.stack([correct.sum(), jnp.abs(correct - confidence).sum(), confidence.sum()])
+
+
+def _parts(metric: Metric) -> tuple[Callable[..., Any], Callable[..., Array]]:
+    """What a batch of rows brings, and how all rows make the score."""
+    if not isinstance(metric, Own):
+        return _METRICS[metric]
+
+    def of_images(logits: Array, y: Array) -> Array:
+        values = per_sample(metric, "eval", logits, y).reshape(len(y), -1)
+        counted = _counted(logits, y)
+        return jnp.where(counted, values, 0).sum(1) / counted.sum(1)
+
+    def of_split(logits: Array, samples: Samples) -> Array:
+        value = metric.function(logits, samples.y.astype(jnp.int32), samples.real)
+        if jnp.ndim(value):
+            raise InputError(f"eval: {metric} takes a whole split, so it must return one number.")
+        return jnp.where(samples.size > 0, value, jnp.nan)
+
+    if len(plugins.required(metric.function)) == 3:
+        return lambda logits, y: logits, of_split
+    return of_images, _mean
 
 
 def _counted(logits: Array, y: Array) -> Array:

@@ -3,37 +3,67 @@
 from typing import Literal
 
 from lightyear_jax.core.options import Options, option
+from lightyear_jax.host.plugins import Own
+from lightyear_jax.training import optimizers
 
 Augmentation = Literal["flip", "vflip", "rotate", "crop"]
 Loss = Literal["cross_entropy", "focal", "dice", "cross_entropy_dice"]
 
 
 class TrainOptions(Options):
-    optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adagrad", "lion"] = option(
-        "adam", "the local optimiser, from optax"
-    )
+    optimizer: str | Own = option("adam", "any optimiser of optax, or a factory of one")
     lr: float = option(1e-3, "learning rate", ge=0)
     lr_decay: float = option(1.0, "factor on the learning rate, once a round", gt=0, le=1)
-    momentum: float | None = option(None, "momentum of sgd and rmsprop", traced=True, ge=0, lt=1)
+    momentum: float | None = option(
+        None, "momentum of sgd, rmsprop and their like", traced=True, ge=0, lt=1
+    )
     weight_decay: float | None = option(
-        None, "L2 coefficient; decoupled for adamw and lion", traced=True, ge=0
+        None, "L2 coefficient; an optimiser's own decay if it has one", traced=True, ge=0
     )
     clip_norm: float | None = option(None, "largest norm of a gradient", traced=True, gt=0)
     batch_size: int = option(32, "samples a step", ge=1, le=65_536)
     epochs: int = option(1, "passes over a client's data each round", ge=1, le=1_000_000)
-    loss: Loss = option("cross_entropy", "the dice losses are for segmentation")
+    loss: Loss | Own = option("cross_entropy", "the dice losses are for segmentation")
     focal_exponent: float = option(2.0, "exponent of the focal loss", ge=0)
     class_weights: Literal["none", "balanced"] | tuple[float, ...] = option(
         "none", "balanced inverts each client's training frequencies", ge=0
     )
     augment: tuple[Augmentation, ...] = option((), "random transforms, applied on the device")
     precision: Literal["float32", "bfloat16"] = option("float32", "type of the training passes")
+    schedule: Literal["constant", "cosine", "step"] | Own = option(
+        "constant", "how the learning rate falls over the rounds", added=True
+    )
+    warmup: int = option(
+        0, "rounds in which the learning rate rises", added=True, ge=0, le=1_000_000
+    )
+    step_rounds: int = option(
+        10, "rounds between the drops of the step schedule", added=True, ge=1, le=1_000_000
+    )
+    step_factor: float = option(0.1, "factor of each drop", added=True, gt=0, le=1)
+    label_smoothing: float | None = option(
+        None, "share of a label that is spread over all classes", traced=True, ge=0, lt=1
+    )
+    proximal: float | None = option(
+        None, "pull towards the round's first weights, as in FedProx", traced=True, ge=0
+    )
 
     @property
     def unused(self) -> set[str]:
-        """The keys that mean nothing with this optimiser and loss."""
+        """The keys that mean nothing with this optimiser, schedule and loss."""
+        has_rate = not optimizers.is_built(self.optimizer)
         used = {
-            "momentum": self.optimizer in ("sgd", "rmsprop"),
+            "momentum": "momentum" in optimizers.defaults(self.optimizer),
             "focal_exponent": self.loss == "focal",
+            "label_smoothing": self.loss != "dice" and not isinstance(self.loss, Own),
+            "lr": has_rate and not isinstance(self.schedule, Own),
+            **dict.fromkeys(["lr_decay", "schedule", "warmup"], has_rate),
+            **dict.fromkeys(["step_rounds", "step_factor"], has_rate and self.schedule == "step"),
         }
         return {key for key, is_used in used.items() if not is_used}
+
+    def without_zeros(self) -> "TrainOptions":
+        """A coefficient of zero becomes None, so that its work and its state vanish."""
+        momentum = None if "momentum" in self.unused else self.momentum
+        if optimizers.defaults(self.optimizer).get("momentum") is None:
+            momentum = momentum or None
+        return self.replace(momentum=momentum, weight_decay=self.weight_decay or None)

@@ -44,7 +44,7 @@ class SampleSpace(NamedTuple):
 
 def is_exact(options: TrainOptions) -> bool:
     """Whether each step moves W by the gradient alone, on images that stay as they are."""
-    extras = (options.momentum, options.weight_decay, options.clip_norm)
+    extras = (options.momentum, options.weight_decay, options.clip_norm, options.proximal)
     is_plain = options.optimizer == "sgd" and all(extra is None for extra in extras)
     return is_plain and not options.augment and options.precision == "float32"
 

@@ -14,9 +14,10 @@ from lightyear_jax.compute.rows import chunk_for
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.host import plugins
 from lightyear_jax.models.adapter import Model, products_in
 from lightyear_jax.models.first_layer import AfterFirstLayer
-from lightyear_jax.training import batches, losses, sample_space
+from lightyear_jax.training import batches, losses, optimizers, sample_space, schedules
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
 
@@ -29,15 +30,22 @@ class Trainer(struct.PyTreeNode):
     Attributes:
       poison: what an attacker does to each training batch.
       after_first_layer: the rest of the model, if its first layer is best trained in sample space.
+      rounds: the length of the run, if the schedule depends on it.
+
+    >>> from lightyear_jax import build
+    >>> trainer = build({"train.lr": 0.5, "train.warmup": 3})[0].trainer
+    >>> [float(trainer.learning_rate(round)) for round in range(5)]
+    [0.125, 0.25, 0.375, 0.5, 0.5]
     """
 
     options: TrainOptions
     model: Model = struct.field(pytree_node=False)
     poison: Poison | None = struct.field(pytree_node=False, default=None)
     after_first_layer: AfterFirstLayer | None = struct.field(pytree_node=False, default=None)
+    rounds: int | None = None
 
     def learning_rate(self, round: Array | int) -> Array:
-        return jnp.asarray(self.options.lr * jnp.power(self.options.lr_decay, round))
+        return schedules.learning_rate(self.options, round, self.rounds)
 
     def steps(self, samples: Samples) -> Array:
         """How many steps a round takes."""
@@ -55,7 +63,7 @@ class Trainer(struct.PyTreeNode):
         round: Array,
         *,
         penalty: Callable[[Tree], Array] | None = None,
-        transform: Callable[[Tree], Tree] | None = None,
+        transform: Callable[..., Tree] | None = None,
         probe: Callable[[Tree, Tree], Tree] | None = None,
         one_batch: bool = False,
     ) -> tuple[Variables, Tree]:
@@ -63,7 +71,7 @@ class Trainer(struct.PyTreeNode):
 
         Args:
           penalty: parameters -> an extra term of the loss.
-          transform: gradient -> the gradient that the optimiser is given.
+          transform: gradient, or (gradient, a key of the step's own) -> what the optimiser gets.
           probe: (parameters, gradient) -> the point whose gradient is used instead, as in SAM.
           one_batch: take a single step, whatever `train.epochs` says.
         """
@@ -73,7 +81,11 @@ class Trainer(struct.PyTreeNode):
             with products_in(rest.precision):
                 return self._fit_in_sample_space(rest, key, variables, samples, round), optimizer
         rule = self._optimizer(round)
-        gradient = jax.grad(partial(self._training_loss, penalty, variables), has_aux=True)
+        first = trees.floats(variables["params"])
+        penalties = [penalty] if penalty else []
+        if self.options.proximal is not None:
+            penalties.append(losses.proximal(first, self.options.proximal))
+        gradient = jax.grad(partial(self._training_loss, penalties, variables), has_aux=True)
 
         def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
             params, buffers, optimizer = carry
@@ -86,12 +98,13 @@ class Trainer(struct.PyTreeNode):
             grads, buffers = gradient(params, *batch)
             if probe:
                 grads, _ = gradient(probe(params, grads), *batch)
-            updates, optimizer = rule.update(
-                transform(grads) if transform else grads, optimizer, params
-            )
+            if transform:
+                grads = _with_key(transform, grads, keys.derive(key, "transform"))
+            updates, optimizer = rule.update(grads, optimizer, params)
             return optax.apply_updates(params, updates), buffers, optimizer
 
-        start = (trees.floats(variables["params"]), _buffers(variables), optimizer)
+        optimizer = optimizers.reseeded(optimizer, keys.derive(key, "optimizer"))
+        start = (first, _buffers(variables), optimizer)
         params, buffers, optimizer = self._epochs(step, start, key, samples, one_batch)
         return {**buffers, "params": trees.merge(params, variables["params"])}, optimizer
 
@@ -141,7 +154,7 @@ class Trainer(struct.PyTreeNode):
         weights, rate = variables["params"], self.learning_rate(round)
         images, labels = samples.batch(slice(None))
         space = sample_space.SampleSpace.of(images, trees.named_leaves(weights)[rest.weight])
-        loss = partial(self.replace(model=rest)._training_loss, None, variables)
+        loss = partial(self.replace(model=rest)._training_loss, [], variables)
         gradient = jax.grad(loss, argnums=(0, 3), has_aux=True)
 
         def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
@@ -160,7 +173,7 @@ class Trainer(struct.PyTreeNode):
 
     def _training_loss(
         self,
-        penalty: Callable[[Tree], Array] | None,
+        penalties: list[Callable[[Tree], Array]],
         like: Variables,
         params: Tree,
         buffers: Variables,
@@ -176,18 +189,17 @@ class Trainer(struct.PyTreeNode):
         logits, updated = self.model.train({**buffers, "params": weights}, x, key)
         values = losses.per_image(logits, y, class_weights, self.options)
         loss = jnp.sum(jnp.where(share > 0, share * values, 0))
-        return loss + (penalty(params) if penalty else 0), _buffers(updated)
+        return loss + sum(penalty(params) for penalty in penalties), _buffers(updated)
 
     def _optimizer(self, round: Array | int) -> Any:
-        options, rate = self.options, self.learning_rate(round)
-        stages = [] if options.clip_norm is None else [optax.clip_by_global_norm(options.clip_norm)]
-        decay = options.weight_decay
-        extras: dict[str, Any] = {} if options.momentum is None else {"momentum": options.momentum}
-        if options.optimizer in ("adamw", "lion"):
-            extras["weight_decay"] = 0.0 if decay is None else decay
-        elif decay is not None:
-            stages.append(optax.add_decayed_weights(decay))
-        return optax.chain(*stages, getattr(optax, options.optimizer)(rate, **extras))
+        options = self.options
+        extras = (options.momentum, options.weight_decay, options.clip_norm)
+        return optimizers.create(options.optimizer, self.learning_rate(round), *extras)
+
+
+def _with_key(transform: Callable[..., Tree], grads: Tree, key: Array) -> Tree:
+    """`transform(grads)`, or `transform(grads, key)` if it requires a second argument."""
+    return transform(grads, **dict.fromkeys(plugins.required(transform)[1:2], key))
 
 
 def _buffers(variables: Variables) -> Variables:

@@ -63,4 +63,9 @@ def test_a_wrong_or_missing_download_is_refused(mirror, tmp_path):
     (mirror / "x.gz").unlink()
     with pytest.raises(InputError, match=r"Cannot download .* Install Debian's"):
         load("fashion_mnist")
-    assert not (tmp_path / "cache").exists()
+    assert not list((tmp_path / "cache").glob("*/*"))
+
+
+def test_a_mirror_may_be_a_folder(mirror, monkeypatch):
+    monkeypatch.setenv("LIGHTYEAR_FASHION_MNIST_URL", mirror.as_uri())
+    assert load("fashion_mnist").y.tolist() == [0, 1, 2, 3]

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from lightyear_jax import build
+from lightyear_jax.core.options import Options, option
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.kernel_round import NtkRule
-from tests.helpers import TINY, assert_close, run_tiny, small_images, without_seconds
+from lightyear_jax.methods.rounds.rule import Traits
+from tests.helpers import TINY, assert_close, run_tiny, small_images, traced_once, without_seconds
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}
 OWN = {"dfedavgm": {"train.lr": 0.02}, "dfedsam": {"train.lr": 0.01}, "dispfl": {"train.lr": 0.1}}
@@ -15,29 +17,31 @@ OWN = {"dfedavgm": {"train.lr": 0.02}, "dfedsam": {"train.lr": 0.01}, "dispfl": 
 
 def settings_of(name):
     rule = METHODS[name]
-    graph = {"topology.name": "ring", "topology.dynamic": True} if rule.uses_graph else {}
+    graph = (
+        {"topology.name": "ring", "topology.dynamic": True} if Traits.of(rule).uses_graph else {}
+    )
     train = {} if issubclass(rule, NtkRule) else SGD | OWN.get(name, {})
     return {"method.name": name, "checkpoint.every": 2, **graph, **train}
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_contract(name, tmp_path, traces):
+def test_contract(name, tmp_path):
     settings = settings_of(name)
 
-    whole = run_tiny(settings, tmp_path)
-    assert whole.summary["status"] == "done"
-    assert whole.summary["honest_mean"] > 0.4, "it learns"
-    assert (whole.metrics[0]["bytes_sent"] > 0) == (name != "local")
+    with traced_once():
+        whole = run_tiny(settings, tmp_path)
+        assert whole.summary["status"] == "done"
+        assert whole.summary["honest_mean"] > 0.4, "it learns"
+        assert (whole.metrics[0]["bytes_sent"] > 0) == (name != "local")
 
-    (tmp_path / "summary.json").unlink()
-    (tmp_path / "checkpoints" / "3").rename(tmp_path / "checkpoints" / "partial")
-    resumed = run_tiny(settings, tmp_path)
-    assert resumed.metrics[:2] == whole.metrics[:2], "it resumes after round 2"
-    assert without_seconds(resumed.metrics) == without_seconds(whole.metrics)
-    assert_close(resumed.models, whole.models, 0)
+        (tmp_path / "summary.json").unlink()
+        (tmp_path / "checkpoints" / "3").rename(tmp_path / "checkpoints" / "partial")
+        resumed = run_tiny(settings, tmp_path)
+        assert resumed.metrics[:2] == whole.metrics[:2], "it resumes after round 2"
+        assert without_seconds(resumed.metrics) == without_seconds(whole.metrics)
+        assert_close(resumed.models, whole.models, 0)
 
-    assert run_tiny(settings | {"seed": 1, "train.lr": 0.02}).summary != whole.summary
-    assert len(traces) == 1
+        assert run_tiny(settings | {"seed": 1, "train.lr": 0.02}).summary != whole.summary
 
     sharded = run_tiny(settings | {"compute.devices": 2})
     assert_close(sharded.models, whole.models, 1e-3 if name.startswith("ntk") else 1e-5)
@@ -54,6 +58,22 @@ def test_a_step_keeps_its_states_shapes_and_types(name):
     assert described[0] == described[1]
     models = jax.eval_shape(method.client_models, after)
     assert {len(leaf) for leaf in jax.tree.leaves(models)} == {5}
+
+
+def test_jit_can_tell_bare_options_of_like_fields_apart():
+    class Double(Options):
+        rate: float = option(1.0, "a factor")
+
+        def of(self, x):
+            return 2 * self.rate * x
+
+    class Triple(Double):
+        def of(self, x):
+            return 3 * self.rate * x
+
+    apply = jax.jit(lambda options, x: options.of(x))
+    assert jax.tree.structure(Double()) != jax.tree.structure(Triple())
+    assert [apply(kind().replace(rate=2.0), 1) for kind in (Double, Triple)] == [4, 6]
 
 
 def test_jit_can_tell_rules_and_attacks_of_like_options_apart():

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from lightyear_jax import build
+from lightyear_jax.methods import ServerRule
 from lightyear_jax.runs.compiled import Programs
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
 from tests.programs import KEY, working_bytes
 
+HOST_CALL, CPU_REWRITE = r"custom_call @\w*callback|infeed|outfeed", "inlineable"
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05}
 UNEQUAL = {"data.partition": "dirichlet", "data.samples_per_client": None}
 GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack.clients": 2}
@@ -50,18 +52,35 @@ def test_a_memory_budget_sets_the_chunk():
     assert 1 < chunk(0.0004) < 5
 
 
+def lowered(method, federation, platform):
+    state = jax.eval_shape(method.init, KEY, federation)
+    traced = jax.jit(method.step).trace(KEY, state, federation)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def small_cnn_round(name, path):
+    settings = {"compute.path": path, "compute.devices": 2, "model.hidden": None}
+    return build(TINY | settings, data=small_images(), model=NormalisedCNN, method=name)
+
+
 @pytest.mark.parametrize("name", ["lightyear_guarded", "fedvg", "ntk_dfl"])
-def test_a_round_lowers_for_gpus_and_tpus_without_host_calls(name):
-    settings = {"method.name": name, "compute.path": "accelerator", "compute.devices": 2}
-    config = TINY | settings | {"model.hidden": None}
-    method, federation = build(config, data=small_images(), model=NormalisedCNN)
-    traced = jax.jit(method.step).trace(
-        KEY, jax.eval_shape(method.init, KEY, federation), federation
-    )
+def test_a_round_lowers_for_gpus_and_tpus_without_host_calls_or_cpu_rewrites(name):
+    built = small_cnn_round(name, "accelerator")
     for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        text = lowered(*built, platform)
         assert "stablehlo.convolution" in text
-        assert not re.search("callback|infeed|outfeed|optimization_barrier.*conv", text)
+        assert not re.search(f"{HOST_CALL}|{CPU_REWRITE}", text)
+
+
+def test_those_patterns_can_match():
+    class Printing(ServerRule):
+        def weigh(self, cohort):
+            jax.debug.print("{}", cohort.sizes)
+            return cohort.by_size(cohort.finite)
+
+    text = lowered(*small_cnn_round(Printing, "cpu"), "cpu")
+    assert re.search(HOST_CALL, text)
+    assert re.search(CPU_REWRITE, text)
 
 
 def test_more_devices_hold_less_and_never_gather_the_models():

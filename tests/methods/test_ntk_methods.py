@@ -174,7 +174,7 @@ def test_projection_shrinks_the_model_and_survives_reloading(tmp_path):
                 "topology.name": None,
                 "attack": {"name": "ipm", "clients": 1},
             },
-            "no weights, so an attack on weights has no meaning",
+            "has no meaning here: .* but no weights",
         ),
     ],
 )

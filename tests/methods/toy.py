@@ -84,6 +84,10 @@ class Toy:
         common, own = jax.device_get(self.method.model_parts(self.states[round]))
         return rows(own) if own else np.tile(flat(common), (CLIENTS, 1))
 
+    def stepped(self, round, federation):
+        """The state that would have followed `round` rounds, had the federation been another."""
+        return _step(self.method, self.states[round], federation)[0]
+
     def neighbours(self, round, client):
         graph = jax.device_get(self.federation.graph)
         index = round % len(graph.mask)

@@ -7,7 +7,7 @@ import pytest
 from lightyear_jax import load
 from lightyear_jax.config import dotted, grid
 from lightyear_jax.report import results
-from tests.helpers import finish, start
+from tests.helpers import finish, start, traced_once
 
 SWEEP = """
 [grid]
@@ -60,12 +60,12 @@ def test_a_quoted_key_on_the_command_line(sweep_file):
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_sweep_compiles_once_tunes_on_validation_skips_and_extends(
-    lightyear, sweep_file, tmp_path, traces
+    lightyear, sweep_file, tmp_path
 ):
     out = tmp_path / "out"
     words = ["sweep", sweep_file(SWEEP), "--out", out]
-    assert lightyear(*words)[0] == 0
-    assert len(traces) == 1
+    with traced_once():
+        assert lightyear(*words)[0] == 0
     assert len(list((out / "runs").iterdir())) == 8, "the fixed variant is one of the candidates"
 
     for row in table(out)[:2]:

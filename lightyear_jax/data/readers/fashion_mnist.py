@@ -2,19 +2,18 @@
 
 import gzip
 import hashlib
-import http.client
-import io
 import os
-import urllib.request
 import zlib
 from importlib import resources
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.readers import idx
 from lightyear_jax.data.readers.arrays import from_arrays, read_npz
-from lightyear_jax.host import files, machine
+from lightyear_jax.host import machine
 
 MIRROR = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -53,29 +52,31 @@ def full() -> Dataset:
 
 
 def _locate(name: str, checksum: str) -> Path:
-    cached = machine.cache_folder() / "fashion_mnist" / name
-    for path in (cached, DEBIAN / name):
-        if path.is_file():
-            if _is_intact(path.read_bytes(), checksum):
-                return path
-            warn(f"{path} fails its checksum, so it is not used.")
+    import pooch  # slow to import
+
+    folder = machine.cache_folder() / "fashion_mnist"
     url = f"{os.environ.get('LIGHTYEAR_FASHION_MNIST_URL', MIRROR).rstrip('/')}/{name}"
-    remedy = f"Install Debian's dataset-fashion-mnist, or put the file in {cached.parent}."
+    on_disk = [Path(url2pathname(urlsplit(url).path))] if url.startswith("file:") else []
+    for path in filter(Path.is_file, (folder / name, DEBIAN / name, *on_disk)):
+        if _is_intact(path, checksum):
+            return path
+        warn(f"{path} fails its checksum, so it is not used.")
+    remedy = f"Install Debian's dataset-fashion-mnist, or put the file in {folder}."
+    (folder / name).unlink(missing_ok=True)
+    pooch.get_logger().setLevel("WARNING")
     try:
-        with urllib.request.urlopen(url, timeout=60) as response:
-            content = response.read(_LARGEST_FILE)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        pooch.retrieve(url, None, name, folder)
+    except (OSError, ValueError) as error:
         raise InputError(f"Cannot download {url} ({error}). {remedy}") from None
-    if not _is_intact(content, checksum):
+    if not _is_intact(folder / name, checksum):
+        (folder / name).unlink()
         raise InputError(f"The download of {url} fails its checksum. {remedy}")
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    files.write_atomically(cached, content)
-    return cached
+    return folder / name
 
 
-def _is_intact(packed: bytes, checksum: str) -> bool:
+def _is_intact(path: Path, checksum: str) -> bool:
     try:
-        with gzip.open(io.BytesIO(packed)) as file:
+        with gzip.open(path) as file:
             return hashlib.sha256(file.read(_LARGEST_FILE)).hexdigest() == checksum
     except (OSError, EOFError, zlib.error):
         return False

@@ -1,54 +1,7 @@
-"""DFedAvg and DFedAvgM (Sun, Li and Wang, 2022): train, then average with the neighbours."""
+"""DFedAvg (Sun, Li and Wang, 2022)."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, ClassVar, Literal
-
-import jax.numpy as jnp
-from jax import Array
-
-from lightyear_jax.compute.mapping import ClientAxis
-from lightyear_jax.core.options import option
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client
-from lightyear_jax.methods.rounds.peer_round import Peer, PeerRule
-from lightyear_jax.network.compression import quantised
-from lightyear_jax.network.traffic import payload
-
-
-class Gossip(PeerRule):
-    """A rule that accepts every neighbour, and may quantise what it sends."""
-
-    selective: ClassVar[bool] = False
-
-    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
-
-    def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
-        return sent if self.bits is None else axis.map(partial(quantised, bits=self.bits), sent)
-
-    def message_bytes(self, shared: Variables) -> int:
-        return payload(shared, self.bits)
+from lightyear_jax.methods.parts.gossip import Gossip
 
 
 class DFedAvg(Gossip):
     """Train, then average with all neighbours."""
-
-    weighting: Literal["uniform", "size", "metropolis"] = option(
-        "uniform", "weights of the average"
-    )
-
-    def weigh(self, peer: Peer, scores: Array) -> Array:
-        if self.weighting == "metropolis":
-            return peer.metropolis_weights()
-        own, theirs = (peer.size, peer.sizes) if self.weighting == "size" else (1, 1)
-        theirs = jnp.where(peer.present, theirs, 0)
-        return theirs / jnp.maximum(own + theirs.sum(), 1)
-
-
-class DFedAvgM(DFedAvg):
-    """DFedAvg with heavy-ball momentum, which starts from zero each round."""
-
-    train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.01, "momentum": 0.9}
-
-    def train(self, client: Client) -> Client:
-        return client.replace(optimizer=client.trainer.new_optimizer(client.model)).fit()

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods.peer.dfedavg import DFedAvg
-from lightyear_jax.methods.rounds.client import Client
+from lightyear_jax.methods import Client, option
+from lightyear_jax.methods.parts.gossip import Gossip
 
 
-class DFedSam(DFedAvg):
+class DFedSam(Gossip):
     """DFedAvg with each gradient taken at w + ρ w² ⊙ g / ‖|w| ⊙ g‖, or at w + ρ g/‖g‖."""
 
     train_defaults: ClassVar[Mapping[str, Any]] = {
@@ -24,7 +23,7 @@ class DFedSam(DFedAvg):
         "weight_decay": 5e-4,
     }
 
-    rho: float = option(0.01, "ρ: the radius of the ascent step", ge=0)
+    rho: float = option(0.01, "the radius of the ascent step", ge=0)
     adaptive: bool = option(True, "scale the ascent by the weights' magnitudes")
 
     def train(self, client: Client) -> Client:

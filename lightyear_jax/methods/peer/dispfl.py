@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -10,17 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.peer.dfedavg import Gossip
-from lightyear_jax.methods.rounds.client import Client
+from lightyear_jax.methods import Client, PeerRule, option
 from lightyear_jax.methods.rounds.peer_round import Gathering
-from lightyear_jax.network.compression import kth_largest, sparse_bits
+from lightyear_jax.network.compression import kth_largest, quantised, sparse_bits
 from lightyear_jax.network.traffic import payload
 
 
-class DisPfl(Gossip):
+class DisPfl(PeerRule):
     """Train under a personal mask, prune and regrow it, then take w_i = m_i ⊙ Σ w_j / Σ m_j."""
 
     train_defaults: ClassVar[Mapping[str, Any]] = {
@@ -30,8 +30,10 @@ class DisPfl(Gossip):
         "batch_size": 10,
         "weight_decay": 5e-4,
     }
-    uses_total_rounds: ClassVar[bool] = True
+    uses_total_rounds = True
+    selective = False
 
+    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
     density: float = option(0.5, "share of the weights that a mask keeps", traced=False, gt=0, le=1)
     prune: float = option(
         0.5, "share of a mask that moves in round 0; then by a cosine", ge=0, le=1
@@ -88,6 +90,9 @@ class DisPfl(Gossip):
         model = mean(per_client["model"])
         holders = mean(jax.tree.map(lambda mask: mask.astype(jnp.float32), per_client["memory"]))
         return dict(trees.merge({"params": _ratio(trees.floats(model["params"]), holders)}, model))
+
+    def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
+        return sent if self.bits is None else axis.map(partial(quantised, bits=self.bits), sent)
 
     def message_bytes(self, shared: Variables) -> int:
         tensors = [leaf for leaf in jax.tree.leaves(shared["params"]) if payload(leaf)]

@@ -7,15 +7,14 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods.peer.dfedavg import DFedAvg
-from lightyear_jax.methods.rounds.client import Client
+from lightyear_jax.methods import Client, option
+from lightyear_jax.methods.parts.gossip import Gossip
 from lightyear_jax.methods.rounds.peer_round import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
 
 
-class DPsgd(DFedAvg):
+class DPsgd(Gossip):
     """Decentralised SGD: an epoch and then an average, or w_i ← Σ_j W_ij w_j − η g_i(w_i)."""
 
     train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.1, "batch_size": 10}
@@ -23,13 +22,16 @@ class DPsgd(DFedAvg):
     form: Literal["epoch", "original"] = option("epoch", "original takes one minibatch a round")
 
     def resolve(self, facts: RunFacts) -> Self:
-        attack = facts.attack
-        if self.form == "original" and (attack.poisons_data or attack.reads_updates):
-            raise InputError(
-                "The original D-PSGD sends its weights before it trains, so an attack on training "
-                "or on updates has nothing to act on. Set method.form = epoch, or attack weights."
-            )
-        if self.form == "original" and facts.trainer.options.epochs != 1:
+        if self.form == "epoch":
+            return self
+        reason = (
+            "the original D-PSGD sends its weights before it trains, so what acts on training or "
+            "on updates has nothing to act on. Set method.form = epoch, or attack weights."
+        )
+        facts.pipeline.refuse(reason, of_updates=True)
+        if facts.pipeline.attack.poisons_data:
+            raise InputError(f"[attack] has no meaning here: {reason}")
+        if facts.trainer.options.epochs != 1:
             raise InputError("The original D-PSGD takes one minibatch a round. Unset train.epochs.")
         return self
 
@@ -45,7 +47,7 @@ class DPsgd(DFedAvg):
         peers = gathering.peers
         start, trained = self.shared_floats(peers.start), self.shared_floats(peers.model)
         scores = gathering.scores(self.scorer)
-        weights = gathering.each(self.weigh, scores)
+        weights = gathering.weights(self.weigh, scores)
         mixed = gathering.exchange.mix(start, weights)
         # Adding a step to a mixed BatchNorm variance could make it negative: buffers only mix.
         step = trees.subtract(trained["params"], start["params"])

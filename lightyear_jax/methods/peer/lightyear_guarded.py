@@ -5,17 +5,19 @@ from jax import Array, lax
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods.peer.lightyear import Lightyear
-from lightyear_jax.methods.rounds.peer_round import Gathering, Peer, Scorer
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods import Peer
+from lightyear_jax.methods.parts.agreement import AgreementRule
+from lightyear_jax.methods.rounds.peer_round import Gathering, Scorer
 
 
-class LightyearGuarded(Lightyear):
+class LightyearGuarded(AgreementRule):
     """LIGHTYEAR, keeping only as many of the accepted neighbours as lower the validation loss.
 
     The accepted are ranked by the loss of the midpoint (θ_i + θ_j)/2. Each prefix of the ranking,
     the empty one too, is aggregated, and the prefix of least loss is kept.
     """
+
+    copies_a_client = 3
 
     def choose(self, gathering: Gathering, scores: Array) -> Array:
         agreed = super().choose(gathering, scores)
@@ -24,8 +26,8 @@ class LightyearGuarded(Lightyear):
 
         def prefix_loss(peer: Peer, total: Tree, length: Array, available: Array) -> Array:
             def loss() -> Array:
-                weight = self.weight(peer.round, length)
-                kept = trees.scale(self.base(peer, length), 1 - length * weight)
+                weight = self.damping.weight(peer.round, length)
+                kept = trees.scale(self.damping.base(peer, length), 1 - length * weight)
                 return peer.loss(trees.merge(trees.add(kept, total, weight), peer.model))
 
             return _finite_or_worst(lax.cond(length <= available, loss, lambda: jnp.nan))
@@ -45,9 +47,6 @@ class LightyearGuarded(Lightyear):
 
     def least_validation(self, segmentation: bool) -> int:
         return max(1, super().least_validation(segmentation))
-
-    def working_copies(self, facts: RunFacts) -> int:
-        return 3 * facts.clients
 
 
 def _midpoint_loss(peer: Peer) -> Scorer:

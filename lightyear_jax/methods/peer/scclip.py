@@ -3,16 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core.options import option
-from lightyear_jax.methods.peer.balance import NearbyRule
-from lightyear_jax.methods.rounds.peer_round import Peer
+from lightyear_jax.methods import Peer, option
+from lightyear_jax.methods.parts.nearby import NearbyRule
 
 
 class ScClip(NearbyRule):
     """θ_i ← θ_i + Σ_j W_ij clip(θ_j − θ_i, r), with Metropolis weights W."""
 
     radius: float | None = option(
-        None, "r; unset: the second-largest neighbour distance", traced=True, gt=0
+        None, "longest difference; unset: the second-largest distance", traced=True, gt=0
     )
 
     def weigh(self, peer: Peer, scores: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The three kinds of round, and what their rules are given."""
+"""The kinds of round, and what their rules are given."""

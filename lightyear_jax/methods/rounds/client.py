@@ -11,7 +11,7 @@ from lightyear_jax.compute.samples import Samples, Split, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.network.attacks import Attack
+from lightyear_jax.stages import Attack
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -24,6 +24,18 @@ class Client(struct.PyTreeNode):
       memory: what the rule keeps for this client between rounds.
       broadcast: what the rule keeps on the server.
       report: anything to hand the server beside the model.
+
+    >>> from lightyear_jax.methods import PeerRule
+    >>> class Noisy(PeerRule):
+    ...     def train(self, client):
+    ...         def add_noise(grads, key):
+    ...             return optax.tree.add_scale(grads, 0.01, optax.tree.random_like(key, grads))
+    ...         return client.fit(transform=add_noise)
+    ...     def weigh(self, peer, scores):
+    ...         return peer.metropolis_weights()
+    >>> import optax
+    >>> from lightyear_jax import build
+    >>> method, federation = build({}, method=Noisy())
     """
 
     key: Array
@@ -43,7 +55,9 @@ class Client(struct.PyTreeNode):
         return trees.floats(self.model["params"])
 
     def fit(self, **hooks: Any) -> "Client":
-        """Train for a round. `penalty(params)` adds to the loss; `transform` edits gradients."""
+        """Train for a round. `penalty(params)` adds to the loss, and `transform(grads)` or
+        `transform(grads, key)` edits each gradient.
+        """
         model, optimizer = self.trainer.fit(
             self.key, self.model, self.optimizer, self.samples, self.round, **hooks
         )
@@ -73,13 +87,3 @@ def train_clients(
     only = (attackers, federation.poisoners)
     poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], split, *stacks, only=only)
     return trees.where(attackers, poisoned, models), rest
-
-
-def proximal(anchor: Tree, strength: Array | float) -> Callable[[Tree], Array]:
-    """The penalty (strength/2) ‖w − anchor‖²."""
-
-    def penalty(params: Tree) -> Array:
-        gap = trees.subtract(params, anchor)
-        return strength / 2 * trees.dot(gap, gap)
-
-    return penalty

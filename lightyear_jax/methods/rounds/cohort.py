@@ -24,6 +24,18 @@ class Cohort(struct.PyTreeNode):
       memory: what the rule keeps on the server.
       validation: the shared validation set, if the rule asks for one.
       population: the number of clients, sampled or not.
+      key: the rule's own, new each round.
+      present: [cohort], false where a stage held a message back. Its size and update are zero.
+
+    >>> from lightyear_jax import aggregators, build
+    >>> from lightyear_jax.methods import ServerRule
+    >>> class GeometricMedian(ServerRule):
+    ...     def weigh(self, cohort):
+    ...         return cohort.by_size(cohort.finite)
+    ...     def update(self, cohort, weights):
+    ...         step = aggregators.geometric_median(cohort.matrix(cohort.updates), mask=weights > 0)
+    ...         return cohort.as_params(step), None
+    >>> method, federation = build({}, method=GeometricMedian())
     """
 
     round: Array
@@ -38,25 +50,25 @@ class Cohort(struct.PyTreeNode):
     validation: Samples | None
     population: int = struct.field(pytree_node=False)
     axis: ClientAxis = struct.field(pytree_node=False)
+    key: Array | None = None
+    present: Array | bool = True
 
     @property
     def finite(self) -> Array:
-        """[cohort], false for a model with NaN, infinity or weights whose squares overflow."""
-        return jax.vmap(trees.is_finite)(self.models)
+        """[cohort], false for a model that is absent, not finite, or whose squares overflow."""
+        return jax.vmap(trees.is_finite)(self.models) & self.present
 
     def matrix(self, stack: Tree) -> Array:
         """A stack as [cohort, parameters], with zeros in the rows of models that are not finite."""
-        rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(trees.floats(stack))]
-        return jnp.where(self.finite[:, None], jnp.concatenate(rows, axis=1), 0)
+        return jnp.where(self.finite[:, None], trees.as_matrix(trees.floats(stack)), 0)
+
+    def as_params(self, vector: Array) -> Tree:
+        """[parameters] numbers, in the shape of θ."""
+        return trees.from_vector(vector, self.params)
 
     def by_size(self, kept: Array) -> Array:
         """FedAvg's weights over the clients `kept`."""
         return trees.normalised(jnp.where(kept, self.sizes, 0))
-
-
-def squared_distances(rows: Array) -> Array:
-    """[n, n]. Differences are taken first: a Gram matrix would cancel away the small ones."""
-    return jnp.asarray(jax.lax.map(lambda row: ((rows - row[None]) ** 2).sum(1), rows))
 
 
 def unit_rows(rows: Array) -> Array:

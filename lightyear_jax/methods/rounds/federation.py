@@ -8,6 +8,7 @@ from lightyear_jax.compute.groups import Profile
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.stages import Messages
 
 
 class Graph(struct.PyTreeNode):
@@ -36,6 +37,12 @@ class Federation(struct.PyTreeNode):
       pretrained: weights that replace part of the initial model, or None.
       clients: how many clients are real.
       poisoners: in lockstep, the profile of the attackers' training splits.
+      attack_start: the first round of attack, from 1.
+
+    >>> from lightyear_jax import build
+    >>> config = {"data.clients": 3, "data.partition": "iid", "data.samples_per_client": 100}
+    >>> build(config)[1].train.size[:3].tolist()
+    [50, 50, 50]
     """
 
     train: Split
@@ -50,6 +57,7 @@ class Federation(struct.PyTreeNode):
     clients: int = struct.field(pytree_node=False)
     axis: ClientAxis = struct.field(pytree_node=False)
     poisoners: Profile | None = struct.field(pytree_node=False, default=None)
+    attack_start: Array | int = 1
 
     @property
     def ids(self) -> Array:
@@ -58,3 +66,12 @@ class Federation(struct.PyTreeNode):
     @property
     def honest(self) -> Array:
         return (self.ids < self.clients) & ~self.attackers
+
+    def messages(self, models: Tree, starts: Tree) -> Messages:
+        """From every client, for padded stacks."""
+        return Messages(models, starts, self.ids, self.train.size, self.ids < self.clients)
+
+    def roles(self, round: Array) -> tuple[Array, Array]:
+        """[clients] flags of those who attack in a round, from 0, and of the other real ones."""
+        attacking = self.attackers & (round + 1 >= self.attack_start)
+        return attacking, (self.ids < self.clients) & ~attacking

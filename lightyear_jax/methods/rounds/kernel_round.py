@@ -15,30 +15,32 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, human_bytes
-from lightyear_jax.core.options import declared, option
+from lightyear_jax.core.options import Options, declared, option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import evolution
 from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.kernels.ntk import Backend
-from lightyear_jax.kernels.structured import DEFAULT_MEMORY
+from lightyear_jax.kernels.structured import DEFAULT_BUDGET
 from lightyear_jax.methods.rounds.compressed_jacobians import JacobianCodec
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
+from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.network.compression import sparse_bits
 from lightyear_jax.training.options import TrainOptions
 
 MAX_KERNEL_SIDE = 46_000  # its entries must be countable in 32 bits
 
 
-class NtkRule(Rule):
+class NtkRule(Options):
     """The options of a method that trains by kernel evolution. η is `train.lr`."""
 
     train_defaults: ClassVar[Mapping[str, Any]] = {"lr": 0.01, "lr_decay": math.exp(-0.07)}
     ignored_train_keys: ClassVar[frozenset[str]] = frozenset(declared(TrainOptions)) - {
-        "lr",
-        "lr_decay",
+        *("lr", "lr_decay", "schedule", "warmup", "step_rounds", "step_factor")
     }
 
-    steps: tuple[int, ...] = option(evolution.STEPS, "the candidates for t", ge=1, le=1_000_000)
+    steps: tuple[int, ...] = option(
+        evolution.STEPS, "the numbers of steps to choose among", ge=1, le=1_000_000
+    )
     loss: evolution.Loss = option("cross_entropy", "the loss that the outputs descend")
     solver: evolution.Solver = option(
         "auto", "chebyshev for cross_entropy; eigh or expm for squared"
@@ -66,6 +68,9 @@ class NtkRule(Rule):
         """The most clients whose samples enter one kernel."""
         raise NotImplementedError
 
+    def bind(self, facts: RunFacts) -> Round[Any]:
+        raise NotImplementedError
+
     def part_sizes(self, facts: RunFacts) -> list[int]:
         """How many samples the largest members bring to one kernel."""
         sizes = np.sort(facts.train_sizes)[::-1][: self.members(facts)]
@@ -76,17 +81,17 @@ class NtkRule(Rule):
         parts = self.part_sizes(facts)
         return min(-(-sum(parts) // 8) * 8, len(parts) * parts[0])
 
-    def client_memory(self, facts: RunFacts) -> int:
+    def kernel_bytes(self, facts: RunFacts) -> int:
         model, side = facts.trainer.model, self.kernel_side(facts)
         weights, activations = trees.nbytes(model.shapes), side * model.activation_bytes
         kernel = 4 * side**2 * (3 if self.loss == "cross_entropy" else 8)
         if self.codec:
             jacobians = 3 * weights * max(side, self.part_sizes(facts)[0] * model.classes)
         elif self.backend in ("jacrev", "neural_tangents"):
-            jacobians = min(DEFAULT_MEMORY, (2 * side * weights + activations) * model.classes)
+            jacobians = min(DEFAULT_BUDGET, (2 * side * weights + activations) * model.classes)
         else:
             sensitivities = side * trees.nbytes(model.anatomy.program.layer_results)
-            jacobians = min(DEFAULT_MEMORY, 2 * sensitivities * model.classes)
+            jacobians = min(DEFAULT_BUDGET, 2 * sensitivities * model.classes)
         return kernel + max(jacobians, activations) + 3 * len(self.steps) * weights // 2
 
     def resolve(self, facts: RunFacts) -> Self:
@@ -102,11 +107,11 @@ class NtkRule(Rule):
                 f"method.batches × method.subsample exceeds the {facts.train_sizes.max()} "
                 "samples of the largest client. Lower one of them."
             )
-        side, needed = self.kernel_side(facts), self.client_memory(facts)
-        if side > MAX_KERNEL_SIDE or needed > facts.memory:
+        side, needed = self.kernel_side(facts), self.kernel_bytes(facts)
+        if side > MAX_KERNEL_SIDE or needed > facts.budget:
             raise InputError(
                 f"A kernel over {side:,} samples of {self.members(facts)} clients needs about "
-                f"{human_bytes(needed)}. The budget is {human_bytes(facts.memory)}, and the "
+                f"{human_bytes(needed)}. The budget is {human_bytes(facts.budget)}, and the "
                 f"limit {MAX_KERNEL_SIDE:,} samples. Lower data.samples_per_client or "
                 "topology.degree, or raise method.batches or method.subsample."
             )
@@ -151,8 +156,17 @@ class KernelRound(Round[R]):
       part: the most rows that one client brings to it.
     """
 
+    groups_by_size = False
+
     side: int = struct.field(pytree_node=False)
     part: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def sized(cls, rule: NtkRule, facts: RunFacts) -> Self:
+        return cls.of(rule, facts, rule.kernel_side(facts), rule.part_sizes(facts)[0])
+
+    def training_bytes(self, facts: RunFacts) -> int:
+        return self.rule.kernel_bytes(facts)
 
     def pool(self, key: Array, round: Array, axis: ClientAxis, ids: Array, train: Samples) -> Pool:
         """Of the clients `ids`, whose splits are the stack `train`."""
@@ -185,7 +199,7 @@ class KernelRound(Round[R]):
         def on_part(model: Variables, part: Tree) -> tuple[Variables, Array]:
             pixels, y, sender = part
             x = like.standardised(pixels)
-            poisoned = self.attack.poison(x, y, self.trainer.model.classes)
+            poisoned = self.pipeline.attack.poison(x, y, self.trainer.model.classes)
             x, y = trees.where((members.foreign & members.attacks)[sender], poisoned, (x, y))
 
             def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:

@@ -1,9 +1,10 @@
-"""The peer round: train, corrupt, exchange, and let a rule score, select and aggregate."""
+"""The peer round: train, pass the stages, exchange, and let a rule score, select and aggregate."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar, Self, cast
 
+import chex
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -11,12 +12,14 @@ from jax import Array
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.options import option
+from lightyear_jax.core.errors import refusing
+from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.client import Client, train_clients
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts, SharingRule
+from lightyear_jax.methods.rounds.round import Parts, Round
+from lightyear_jax.methods.rounds.rule import BatchStats, RunFacts, batch_stats_option, shared_part
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.training.trainer import Trainer
@@ -33,6 +36,14 @@ class Peer(struct.PyTreeNode):
       size: its number of training samples.
       present: [degree], true for the slots that hold a neighbour.
       sizes, degrees, honest: [degree] facts about them. Only a control may read `honest`.
+
+    >>> class IfBetter(PeerRule):
+    ...     def scorer(self, peer):
+    ...         return peer.loss
+    ...     def weigh(self, peer, scores):
+    ...         return (scores < peer.loss(peer.model)) * peer.metropolis_weights()
+    >>> from lightyear_jax import build
+    >>> method, federation = build({}, method=IfBetter())
     """
 
     round: Array
@@ -77,6 +88,13 @@ class Gathering:
         others = self.peers.replace(validation=None)
         return map_clients(self.exchange.axis, of_peer, self.peers.validation, others, *stacks)
 
+    def weights(self, weigh: Callable[[Peer, Array], Array], scores: Array) -> Array:
+        """[clients, degree]."""
+        weights = jnp.asarray(self.each(weigh, scores), jnp.float32)
+        with refusing("A peer rule's weigh must return [degree] weights, one for each score."):
+            chex.assert_equal_shape([weights, scores])
+        return weights
+
     def scores(self, scorer: Callable[[Peer], Scorer], among: Array | None = None) -> Array:
         """[clients, degree]. Collections that were not sent are the scoring peer's own."""
         among = self.exchange.mask if among is None else self.exchange.mask & among
@@ -91,16 +109,27 @@ class Gathering:
         return self.exchange.scores(on_full_models, self.peers.validation, others, among)
 
 
-class PeerRule(SharingRule):
+class PeerRule(Options):
     """θ_i ← θ_i + Σ_j w_ij (θ_j − θ_i). A rule gives the weights, from a score of each neighbour.
 
     Attributes:
       selective: whether the run records who accepted whom.
+      scorer_runs_model: false for a scorer that reads only weights, and so needs no room.
+
+    >>> class Halfway(PeerRule):
+    ...     def weigh(self, peer, scores):
+    ...         return peer.present / (2 * peer.present.sum())
+    >>> from lightyear_jax import run
+    >>> config = {"rounds": 1, "data.clients": 2, "model.hidden": 1}
+    >>> run(config, method=Halfway()).metrics[0]["bytes_sent"] // (4 * 805)  # a model each way
+    2
     """
 
     uses_graph: ClassVar[bool] = True
     selective: ClassVar[bool] = True
+    scorer_runs_model: ClassVar[bool] = True
 
+    batch_stats: BatchStats = batch_stats_option()
     same_init: bool = option(True, "all clients start from the same weights")
 
     def new_memory(self, key: Array, model: Variables) -> Tree:
@@ -118,13 +147,6 @@ class PeerRule(SharingRule):
         """[degree] weights from [degree] scores. Empty slots score NaN. Zero rejects."""
         raise NotImplementedError
 
-    def judging_memory(self, facts: RunFacts, images: int) -> int:
-        if type(self).scorer is PeerRule.scorer:
-            return 0
-        model, rows = facts.trainer.model, min(images, int(facts.validation_sizes.mean()))
-        each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
-        return trees.nbytes(model.shapes) + rows * each
-
     def outgoing(self, start: Tree, trained: Tree) -> Tree:
         """The stack that honest clients would send, from stacks of float variables."""
         return trained
@@ -139,66 +161,53 @@ class PeerRule(SharingRule):
     def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
         """The new stack of shared float variables, and the [clients, degree] weights and scores."""
         scores = gathering.scores(self.scorer)
-        weights = gathering.each(self.weigh, scores).astype(jnp.float32)
+        weights = gathering.weights(self.weigh, scores)
         own = self.shared_floats(gathering.peers.model)
         return gathering.exchange.mix(own, weights), weights, scores
 
     def shared_floats(self, variables: Variables) -> Tree:
-        return trees.floats(self.shared_part(variables))
+        return trees.floats(shared_part(self.batch_stats, variables))
 
     def global_model(self, mean: Callable[[Tree], Tree], per_client: dict[str, Tree]) -> Variables:
         """One model for the federation. `mean` averages a stack over the real clients."""
         return dict(mean(per_client["model"]))
 
-    def bind(self, facts: RunFacts) -> Round[Rule]:
-        return PeerRound(facts.clients, self, facts.trainer, facts.attack)
+    def resolve(self, facts: RunFacts) -> Self:
+        return self
+
+    def bind(self, facts: RunFacts) -> "PeerRound":
+        facts.pipeline.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])
+        return PeerRound.of(self, facts)
 
 
 class PeerRound(Round[PeerRule]):
-    def init(self, key: Array, federation: Federation) -> State:
-        def equip(key: Array, model: Variables) -> dict[str, Tree]:
+    @property
+    def message(self) -> Variables:
+        return shared_part(self.rule.batch_stats, self.trainer.model.shapes)
+
+    def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
+        def equip(key: Array, model: Variables) -> Parts:
             memory = self.rule.new_memory(key, model)
             return {"optimizer": self.trainer.new_optimizer(model), "memory": memory}
 
         models = self.initial_models(key, federation, self.rule.same_init)
         seeds = keys.per_client(keys.derive(key, "memory"), federation.ids)
-        per_client = {"model": models, **federation.axis.map(equip, seeds, models)}
-        return State(jnp.zeros((), jnp.int32), per_client, {})
+        return {"model": models, **federation.axis.map(equip, seeds, models)}, {}
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        rule, axis = self.rule, federation.axis
-        start = state.per_client["model"]
-
-        def train(trainer: Trainer, samples: Samples, key: Array, own: dict[str, Tree]) -> Tree:
-            client = rule.train(
-                Client(key, state.round, federation.rounds, trainer, samples, **own)
-            )
-            return client.model, {name: getattr(client, name) for name in own}
-
-        def seeds(purpose: str) -> Array:
-            return keys.per_client(keys.derive(key, purpose, state.round), federation.ids)
-
-        outgoing, trained = train_clients(
-            *(train, self.trainer, self.attack, federation, federation.train, federation.attackers),
-            seeds("train"),
-            state.per_client,
-        )
+        rule, axis, start = self.rule, federation.axis, state.per_client["model"]
+        outgoing, trained = self._train(key, state, federation)
         if federation.graph is None:
-            return State(state.round + 1, trained, {}), {"bytes_sent": Traffic.of([(0, 0)])}
+            return state.advanced(trained), {"bytes_sent": Traffic.of([(0, 0)])}
 
-        outgoing = outgoing if self.attack.poisons_data else trained["model"]  # one stack less
         before, after = rule.shared_floats(start), rule.shared_floats(outgoing)
-        sent = self.attack.corrupt(
-            self.trainer.model,
-            axis,
-            seeds("attack"),
-            before,
-            rule.outgoing(before, after),
-            federation.attackers,
-            federation.honest,
-        )
+        messages = federation.messages(rule.outgoing(before, after), before)
+        messages, state = self.staged(["privatise", "attack"], key, state, federation, messages)
+        messages = messages.replace(models=rule.encode(messages.models, axis))
+        messages, state = self.staged(["compress"], key, state, federation, messages)
         neighbours, mask = federation.graph.at(state.round)
-        exchange = Exchange.on(axis, rule.encode(sent, axis), neighbours, mask)
+        mask &= messages.present[neighbours]
+
         common = {"round": state.round, "rounds": federation.rounds, "trainer": self.trainer}
         peers = Peer(
             **trees.repeat(common, len(federation.ids)),
@@ -208,18 +217,42 @@ class PeerRound(Round[PeerRule]):
             validation=cast(Samples, federation.validation),
             size=federation.train.size,
             present=mask,
-            sizes=federation.train.size[neighbours],
+            sizes=messages.sizes[neighbours],
             degrees=mask.sum(1)[neighbours],
-            honest=federation.honest[neighbours],
+            honest=federation.roles(state.round)[1][neighbours],
         )
+        exchange = Exchange.on(axis, messages.models, neighbours, mask)
         mixed, weights, scores = rule.combine(Gathering(peers, exchange))
 
-        size = rule.message_bytes(rule.shared_part(self.trainer.model.shapes))
+        size = self.pipeline.message_bytes(rule.message_bytes(self.message), self.message)
         info: Info = {"bytes_sent": Traffic.of([(mask.sum(), size)])}
         if rule.selective:
-            info |= {"neighbours": neighbours, "accepted": mask & (weights != 0), "scores": scores}
-        per_client = {**trained, "model": trees.merge(mixed, trained["model"])}
-        return State(state.round + 1, per_client, {}), info
+            info["neighbours"], info["scores"] = neighbours, scores
+            info["accepted"] = mask & (weights != 0)
+        return state.advanced(trained | {"model": trees.merge(mixed, trained["model"])}), info
 
     def global_model(self, state: State) -> Variables:
         return self.rule.global_model(self.mean_model, state.per_client)
+
+    def judging_bytes(self, facts: RunFacts, images: int) -> int:
+        if type(self.rule).scorer is PeerRule.scorer or not self.rule.scorer_runs_model:
+            return 0
+        model, rows = self.trainer.model, min(images, int(facts.validation_sizes.mean()))
+        each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
+        return trees.nbytes(model.shapes) + rows * each
+
+    def _train(self, key: Array, state: State, federation: Federation) -> tuple[Variables, Parts]:
+        """The stack of models to send, and what each client keeps."""
+
+        def train(trainer: Trainer, samples: Samples, key: Array, own: Parts) -> Tree:
+            client = Client(key, state.round, federation.rounds, trainer, samples, **own)
+            client = self.rule.train(client)
+            return client.model, {name: getattr(client, name) for name in own}
+
+        attack, (attackers, _) = self.pipeline.attack, federation.roles(state.round)
+        outgoing, trained = train_clients(
+            *(train, self.trainer, attack, federation, federation.train, attackers),
+            keys.per_client(keys.derive(key, "train", state.round), federation.ids),
+            {name: state.per_client[name] for name in ("model", "optimizer", "memory")},
+        )
+        return outgoing if attack.poisons_data else trained["model"], trained  # one stack less

@@ -1,33 +1,54 @@
-"""The server round: sample, train, corrupt, and let a rule weigh and apply the updates."""
+"""The server round: sample, train, pass the stages, and let a rule weigh and apply the updates."""
 
 from typing import Self
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from lightyear_jax.compute.samples import Samples, of_clients
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.options import option
+from lightyear_jax.core.errors import refusing
+from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.client import Client, train_clients
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts, SharingRule
+from lightyear_jax.methods.rounds.round import Parts, Round
+from lightyear_jax.methods.rounds.rule import (
+    BatchStats,
+    RunFacts,
+    Traits,
+    batch_stats_option,
+    shared_part,
+)
+from lightyear_jax.methods.rounds.sampling import check_cohort, sample_cohort
 from lightyear_jax.network.traffic import Traffic, payload
-from lightyear_jax.training.trainer import Trainer
+from lightyear_jax.stages import Messages
+from lightyear_jax.stages.pipeline import SENDING
+from lightyear_jax.training.trainer import Trainer, gradient_chunk
 
-_MOST_SHUFFLED = 100_000  # changing it would change the cohorts of stored runs
 
-
-class ServerRule(SharingRule):
+class ServerRule(Options):
     """θ ← θ + Σ_k w_k Δ_k. A rule gives the weights, and may change any other step.
 
     BatchNorm statistics go through `aggregate` alone, never through `update`.
+
+    >>> class Lottery(ServerRule):
+    ...     def weigh(self, cohort):
+    ...         return jax.random.dirichlet(cohort.key, 1.0 * cohort.sizes)
+    >>> from lightyear_jax import build
+    >>> method, federation = build({"method.clients_per_round": 3}, method=Lottery)
+    >>> key = jax.random.key(0)
+    >>> state = jax.eval_shape(method.init, key, federation)
+    >>> jax.eval_shape(method.step, key, state, federation)[1]["weights"].shape
+    (3,)
     """
 
+    batch_stats: BatchStats = batch_stats_option()
     clients_per_round: int | None = option(None, "clients sampled a round; unset: all", ge=1)
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
@@ -68,29 +89,97 @@ class ServerRule(SharingRule):
         check_cohort(self.cohort_size(facts.clients), facts.clients)
         return self
 
-    def clients_at_once(self, facts: RunFacts) -> int:
-        return self.cohort_size(facts.clients)
-
-    def working_copies(self, facts: RunFacts) -> int:
-        return 2 * self.cohort_size(facts.clients)
-
-    def bind(self, facts: RunFacts) -> Round[Rule]:
-        return ServerRound(facts.clients, self, facts.trainer, facts.attack)
+    def bind(self, facts: RunFacts) -> "ServerRound":
+        return ServerRound.of(self, facts)
 
 
 class ServerRound(Round[ServerRule]):
-    def init(self, key: Array, federation: Federation) -> State:
+    reads_listings = True
+
+    @property
+    def message(self) -> Variables:
+        return shared_part(self.rule.batch_stats, self.trainer.model.shapes)
+
+    @property
+    def clients_at_once(self) -> int:
+        return self.rule.cohort_size(self.clients)
+
+    def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         model = self.initial_model(key, federation.pretrained)
-        common = self.rule.shared_part(model)
+        common = shared_part(self.rule.batch_stats, model)
         local = {name: tree for name, tree in model.items() if name not in common}
         own = {"model": local, "memory": self.rule.new_client_memory(model)}
         memory = self.rule.new_server_memory(trees.floats(model["params"]), self.clients)
-        per_client = trees.repeat(own, len(federation.ids))
-        return State(jnp.zeros((), jnp.int32), per_client, {"model": common, "memory": memory})
+        return trees.repeat(own, len(federation.ids)), {"model": common, "memory": memory}
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        rule, axis, server = self.rule, federation.axis, state.shared["model"]
-        ids = sample_cohort(key, state.round, self.clients, rule.cohort_size(self.clients))
+        ids = sample_cohort(key, state.round, self.clients, self.clients_at_once)
+        rows = slice(self.clients) if len(ids) == self.clients else ids
+        own = {name: state.per_client[name] for name in ("model", "memory")}
+        trained, (kept, reports) = self._train(key, state, federation, ids, rows, own)
+
+        start, everyone = trees.floats(state.shared["model"]), jnp.ones(len(ids), bool)
+        models = trees.floats(shared_part(self.rule.batch_stats, trained))
+        sizes = federation.train.size[rows]
+        sent = Messages(models, trees.repeat(start, len(ids)), ids, sizes, everyone)
+        sent, state = self.staged(SENDING, key, state, federation, sent, rows)
+        heard, state = self.staged(["pre_aggregate"], key, state, federation, sent, rows)
+        if may_lack := heard.present is not everyone:
+            models = trees.where(heard.present, heard.models, heard.starts)
+            heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
+
+        cohort = Cohort(
+            round=state.round,
+            trainer=self.trainer,
+            ids=ids,
+            sizes=heard.sizes,
+            params=start["params"],
+            models=trees.merge(heard.models, trained),
+            updates=heard.updates,
+            reports=reports,
+            memory=state.shared["memory"],
+            validation=federation.shared_validation,
+            population=self.clients,
+            axis=federation.axis,
+            key=keys.derive(key, "rule", state.round),
+            present=heard.present,
+        )
+        weights = self.rule.weigh(cohort)
+        with refusing("A server rule's weigh must return [cohort] weights, or a tree of such."):
+            chex.assert_shape(jax.tree.leaves(weights), ids.shape)
+        if may_lack:
+            weights = jax.tree.map(lambda one: _renormalised(one, heard.present), weights)
+        shared = self._applied(cohort, weights, heard.models, state.shared["model"])
+        if may_lack:  # an empty round changes nothing, not even by momentum
+            shared = optax.tree.where(
+                heard.present.any(), shared, {n: state.shared[n] for n in shared}
+            )
+
+        traffic = self._traffic(len(ids), sent.present.sum())
+        info: Info = {"bytes_sent": traffic, "cohort": ids, "weights": mean_weights(weights)}
+        return state.advanced(federation.axis.put(own, rows, kept), shared), info
+
+    def model_parts(self, state: State) -> tuple[Variables, Variables]:
+        personal = self.rule.personal_model(state.per_client["memory"])
+        return super().model_parts(state) if personal is None else ({}, personal)
+
+    def judging_bytes(self, facts: RunFacts, images: int) -> int:
+        if not Traits.of(self.rule).needs_shared_validation:
+            return 0
+        model, size = self.trainer.model, facts.shared_validation
+        chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
+        return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
+
+    def _train(
+        self,
+        key: Array,
+        state: State,
+        federation: Federation,
+        ids: Array,
+        rows: Array | slice,
+        own: Parts,
+    ) -> tuple[Variables, Tree]:
+        """Stacks of the cohort's models to send, of what each client keeps, and of its report."""
 
         def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
             model = {**shared["model"], **own["model"]}
@@ -100,96 +189,43 @@ class ServerRound(Round[ServerRule]):
                 memory=own["memory"],
                 broadcast=shared["memory"],
             )
-            client = rule.train(client)
-            kept = {
-                "model": {name: client.model[name] for name in own["model"]},
-                "memory": client.memory,
-            }
-            return client.model, (kept, client.report)
+            client = self.rule.train(client)
+            local = {name: client.model[name] for name in own["model"]}
+            return client.model, ({"model": local, "memory": client.memory}, client.report)
 
-        def seeds(purpose: str) -> Array:
-            return keys.per_client(keys.derive(key, purpose, state.round), ids)
-
-        rows = slice(self.clients) if len(ids) == self.clients else ids
-        own, attackers = trees.take((state.per_client, federation.attackers), rows)
-        samples = of_clients(federation.train, rows)
-        trained, (kept, reports) = train_clients(
-            *(train, self.trainer, self.attack, federation, samples, attackers),
-            seeds("train"),
-            own,
+        samples, attackers = (
+            of_clients(federation.train, rows),
+            federation.roles(state.round)[0][rows],
+        )
+        return train_clients(
+            *(train, self.trainer, self.pipeline.attack, federation, samples, attackers),
+            keys.per_client(keys.derive(key, "train", state.round), ids),
+            trees.take(own, rows),
             shared=(state.shared,),
         )
-        start = trees.floats(server)
-        starts = trees.repeat(start, len(ids))
-        honest_copy = trees.floats(rule.shared_part(trained))
-        sent = self.attack.corrupt(
-            self.trainer.model, axis, seeds("attack"), starts, honest_copy, attackers, ~attackers
-        )
-        cohort = Cohort(
-            round=state.round,
-            trainer=self.trainer,
-            ids=ids,
-            sizes=samples.size,
-            params=start["params"],
-            models=trees.merge(sent, trained),
-            updates=trees.subtract(sent["params"], starts["params"]),
-            reports=reports,
-            memory=state.shared["memory"],
-            validation=federation.shared_validation,
-            population=self.clients,
-            axis=axis,
-        )
-        weights = rule.weigh(cohort)
-        step, memory = rule.update(cohort, weights)
+
+    def _applied(self, cohort: Cohort, weights: Tree, heard: Variables, server: Variables) -> Parts:
+        """The server's next model and memory."""
+        step, memory = self.rule.update(cohort, weights)
         overall = mean_weights(weights)
-        buffers = {**start, "params": None}
-        averaged = rule.aggregate({**sent, "params": None}, trees.normalised(overall))
-        moved = trees.where(overall.any(), averaged, buffers)
-        model = trees.merge({**moved, "params": trees.add(start["params"], step)}, server)
+        averaged = self.rule.aggregate({**heard, "params": None}, trees.normalised(overall))
+        buffers = trees.where(overall.any(), averaged, trees.floats({**server, "params": None}))
+        model = trees.merge({**buffers, "params": trees.add(cohort.params, step)}, server)
+        return {"model": model, "memory": memory}
 
-        if isinstance(rows, slice):
-            per_client = axis.pad(kept)
-        else:
-            per_client = jax.tree.map(lambda all, new: all.at[ids].set(new), state.per_client, kept)
-        traffic = Traffic.of([(len(ids), self._bytes_a_client())])
-        info = {"bytes_sent": traffic, "cohort": ids, "weights": overall}
-        return State(state.round + 1, per_client, {"model": model, "memory": memory}), info
-
-    def model_parts(self, state: State) -> tuple[Variables, Variables]:
-        personal = self.rule.personal_model(state.per_client["memory"])
-        return super().model_parts(state) if personal is None else ({}, personal)
-
-    def global_model(self, state: State) -> Variables:
-        return {**state.shared["model"], **self.mean_model(state.per_client["model"])}
-
-    def _bytes_a_client(self) -> int:
-        model = self.trainer.model.shapes
-        down = payload(self.rule.shared_part(model))
+    def _traffic(self, sampled: int, senders: Array) -> Traffic:
+        model, down = self.trainer.model.shapes, payload(self.message)
+        up = self.pipeline.message_bytes(down, self.message)
         # To score a model, the server needs its statistics even if it does not average them.
-        up = payload(model) if self.rule.needs_shared_validation else down
-        return down + up + self.rule.extra_vectors() * payload(model["params"])
+        up += payload(model) - down if Traits.of(self.rule).needs_shared_validation else 0
+        up += self.rule.extra_vectors() * payload(model["params"])
+        return Traffic.of([(sampled, down), (senders, up)])
 
 
-def sample_cohort(key: Array, round: Array, clients: int, size: int) -> Array:
-    """[size] distinct client ids, in order."""
-    if size == clients:
-        return jnp.arange(clients)
-    key = keys.derive(key, "cohort", round)
-    if clients <= _MOST_SHUFFLED or 8 * size > clients:
-        return jnp.sort(keys.shuffled(key, clients, clients)[:size])
-    # The first distinct draws, at a cost that follows the cohort. Too few has odds under 1e-50.
-    draws = jax.random.randint(key, (2 * size + 64,), 0, clients)
-    order = jnp.argsort(draws)
-    repeats = jnp.diff(draws[order], prepend=-1) == 0
-    return jnp.sort(draws[order][jnp.lexsort((order, repeats))[:size]])
-
-
-def check_cohort(size: int, clients: int) -> None:
-    if size > clients:
-        raise InputError(
-            f"A round would sample {size} clients, and there are {clients}. "
-            "Lower method.clients_per_round."
-        )
+def _renormalised(weights: Array, present: Array) -> Array:
+    """The same total, among those present."""
+    kept = jnp.where(present, weights, 0)
+    return kept * jnp.where(kept.sum() != 0, weights.sum() / kept.sum(), 1)
 
 
 def mean_weights(weights: Tree) -> Array:

@@ -5,19 +5,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods.rounds.cohort import Cohort, unit_rows
-from lightyear_jax.methods.rounds.server_round import ServerRule
+from lightyear_jax.methods import Cohort, ServerRule, option
+from lightyear_jax.methods.rounds.cohort import unit_rows
 
 
 class Afa(ServerRule):
     """Drop outliers by cosine to the reputation-weighted average, and block repeat offenders."""
 
-    prior: float = option(3.0, "a reputation starts as Beta(prior, prior)", gt=0)
-    slack: float = option(2.0, "ξ: deviations from the median that are allowed at first", ge=0)
-    slack_step: float = option(0.5, "how much ξ grows with each pass", ge=0)
-    block: float = option(0.95, "block for good once P(reputation < ½) exceeds this", gt=0, le=1)
+    prior: float = option(3.0, "good verdicts, and bad ones, that a reputation starts with", gt=0)
+    slack: float = option(2.0, "deviations from the median that are allowed at first", ge=0)
+    slack_step: float = option(0.5, "how much the slack grows with each pass", ge=0)
+    block: float = option(
+        0.95, "block a client for good once it is this likely to be bad", gt=0, le=1
+    )
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
         """How often each client was kept, and how often dropped."""
@@ -44,7 +45,9 @@ class Afa(ServerRule):
         return trees.normalised(jnp.where(kept, trust, 0))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
-        verdicts = jnp.stack([weights > 0, (weights == 0) & ~self._blocked(cohort)])
+        verdicts = jnp.stack(
+            [weights > 0, (weights == 0) & cohort.present & ~self._blocked(cohort)]
+        )
         return self.aggregate(cohort.updates, weights), cohort.memory.at[:, cohort.ids].add(
             verdicts
         )

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.aggregators import squared_distances
 from lightyear_jax.core import trees
-from lightyear_jax.methods.rounds.cohort import Cohort, squared_distances, unit_rows
-from lightyear_jax.methods.rounds.server_round import ServerRule
+from lightyear_jax.methods import Cohort, ServerRule
+from lightyear_jax.methods.rounds.cohort import unit_rows
 
 
 class Asmr(ServerRule):

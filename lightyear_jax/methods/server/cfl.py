@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.core.options import option
-from lightyear_jax.methods.rounds.cohort import Cohort, unit_rows
-from lightyear_jax.methods.rounds.server_round import ServerRule
+from lightyear_jax.methods import Cohort, ServerRule, option
+from lightyear_jax.methods.rounds.cohort import unit_rows
 
 
 class Cfl(ServerRule):

@@ -3,23 +3,24 @@
 from jax import Array
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client, proximal
-from lightyear_jax.methods.rounds.cohort import Cohort
-from lightyear_jax.methods.rounds.server_round import ServerRule
+from lightyear_jax.methods import Client, Cohort, ServerRule, option
+from lightyear_jax.training.losses import proximal
 
 
 class Ditto(ServerRule):
     """FedAvg, and a personal v_k trained on loss + (λ/2) ‖v − θ‖². Clients are scored on v_k."""
 
-    strength: float = option(0.5, "λ: the pull of the personal model towards the server's", ge=0)
+    strength: float = option(0.5, "the pull of the personal model towards the server's", ge=0)
 
     def new_client_memory(self, model: Variables) -> Tree:
         return model
 
     def train(self, client: Client) -> Client:
-        personal = client.replace(key=keys.derive(client.key, "personal"), model=client.memory)
+        trainer = client.trainer.replace(options=client.trainer.options.replace(proximal=None))
+        personal = client.replace(
+            key=keys.derive(client.key, "personal"), model=client.memory, trainer=trainer
+        )
         personal = personal.fit(penalty=proximal(client.params, self.strength))
         return client.fit().replace(memory=personal.model)
 

@@ -5,18 +5,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods.rounds.client import Client
-from lightyear_jax.methods.rounds.cohort import Cohort
-from lightyear_jax.methods.server.fedvg import AveragingRule
+from lightyear_jax.methods import Client, Cohort, option
+from lightyear_jax.methods.parts.averaging import AveragingRule
 from lightyear_jax.training import batches
 
 
 class Elastic(AveragingRule):
     """θ += (1 + τ − Ω/max Ω) ⊙ Σ p_k Δ_k, where Ω is how sensitive the outputs are to a weight."""
 
-    tau: float = option(0.5, "τ: the boost of the least sensitive weights", ge=0)
+    tau: float = option(0.5, "the boost of the least sensitive weights", ge=0)
     smoothing: float = option(0.95, "decay of the moving mean over batches", ge=0, lt=1)
 
     def train(self, client: Client) -> Client:

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client, proximal
-from lightyear_jax.methods.rounds.cohort import Cohort
+from lightyear_jax.methods import Client, Cohort, option
+from lightyear_jax.methods.parts.averaging import WEIGHTING_HELP, AveragingRule, Weighting
 from lightyear_jax.methods.rounds.server_round import mean_weights
-from lightyear_jax.methods.server.fedvg import WEIGHTING_HELP, AveragingRule, Weighting
+from lightyear_jax.training.losses import proximal
 
 
 class FedDyn(AveragingRule):
@@ -18,7 +17,7 @@ class FedDyn(AveragingRule):
     train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.01}
 
     weighting: Weighting = option("uniform", WEIGHTING_HELP)
-    alpha: float = option(0.1, "a: the strength of the regulariser", gt=0)
+    alpha: float = option(0.1, "the strength of the regulariser", gt=0)
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
         return trees.zeros_like(params)

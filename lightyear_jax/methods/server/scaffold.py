@@ -7,13 +7,11 @@ import jax.numpy as jnp
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client
-from lightyear_jax.methods.rounds.cohort import Cohort
+from lightyear_jax.methods import Client, Cohort, option
+from lightyear_jax.methods.parts.averaging import WEIGHTING_HELP, AveragingRule, Weighting
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.server_round import mean_weights
-from lightyear_jax.methods.server.fedvg import WEIGHTING_HELP, AveragingRule, Weighting
 
 
 class Scaffold(AveragingRule):

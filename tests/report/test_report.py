@@ -5,12 +5,14 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
 from lightyear_jax.report import formats
 from lightyear_jax.report.tables import Table
+from tests.helpers import read_table
 
 NAME = "=50% of a_b & <c> | $d$"
 # Each seed's (honest_mean, validation_mean) in rounds 1 to 3.
@@ -42,12 +44,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_tables_and_figures(lightyear, folder):
+def test_tables_and_figures(lightyear, folder, figures):
     status, output, _ = lightyear("report", folder, "--target", "0.7")
     assert status == 0
     for expected in ("last round", "70.0 ± 14.1 (2)", "2.0 (1; 1 never reached)", "2 kB", NAME):
         assert expected in output
-    markdown, latex = ((folder / f"table.{kind}").read_text() for kind in ("md", "tex"))
+    markdown, latex = (read_table(folder / f"table.{kind}") for kind in ("md", "tex"))
     assert r"| =50% of a_b \& \<c\> \| \$d\$ | 70.0 ± 14.1 (2) | 70.0 ± 14.1 (2) |" in markdown
     assert "| 60.0 ± 14.1 (2) |" in markdown, "the worst client"
     assert "| 10.0 ± 0.0 (2) |" in markdown, "the deviation across clients"
@@ -61,12 +63,25 @@ def test_tables_and_figures(lightyear, folder):
         with Image.open(folder / "figures" / f"{name}.png") as image:
             assert len(image.getcolors(10**6)) > 10
 
+    curve, cost, attackers = (figures[name].axes[0] for name in ("curves", "bytes", "attackers"))
+    np.testing.assert_allclose(curve.lines[0].get_xydata(), [[1, 45], [2, 60], [3, 70]])
+    band = curve.collections[0].get_paths()[0].vertices
+    assert np.unique(band[band[:, 0] == 3, 1]) == pytest.approx([55.86, 84.14], abs=0.01)
+    assert 10 ** cost.lines[0].get_xdata() == pytest.approx([1000, 2000, 3000])
+    np.testing.assert_allclose(attackers.lines[0].get_xydata(), [[1, 70], [2, 70]])
+    assert figures["curves"].legends[0].get_texts()[0].get_text() == NAME
+    pairs, by_round = (ax.images[0].get_array().tolist() for ax in figures["acceptance"].axes[:2])
+    assert pairs == [[0, 1, 0], [0, 0, 1], [1, 1, 0]]
+    assert by_round == [[0.5, 1, 1]] * 3
+    stacked = [area.get_data().values.tolist() for area in figures["class_mix"].axes[0].patches]
+    assert stacked == [[3, 3, 4], [1, 3, 2]]
+
 
 @pytest.mark.usefixtures("no_figures")
 def test_the_best_round_by_validation_and_another_layout(lightyear, folder):
     _, output, _ = lightyear("report", folder, "--best", "--rows", "attack.clients")
     assert "best validation score" in output
-    assert "| 2 | 65.0 ± 7.1 (2) |" in (folder / "table.md").read_text()
+    assert "| 2 | 65.0 ± 7.1 (2) |" in read_table(folder / "table.md")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +114,7 @@ def test_values_that_read_alike_keep_their_own_cells(lightyear, folder, values, 
         lambda cells: [c | {"point": {"train": values[n // 2]}} for n, c in enumerate(cells)],
     )
     lightyear("report", folder)
-    assert header in (folder / "table.md").read_text()
+    assert header in read_table(folder / "table.md")
 
 
 def test_figures_name_every_class_and_their_seed(lightyear, folder, monkeypatch):

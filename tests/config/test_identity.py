@@ -55,7 +55,7 @@ class Net(PeerRule):
 """
 SCRIPT = """
 import sys
-from lightyear_jax.core import fingerprints
+from lightyear_jax.host import fingerprints
 for source in sys.argv[1:]:
     exec(source)
     print(fingerprints.of(Net))

@@ -1,16 +1,16 @@
 """What a round holds on one device, estimated before anything compiles."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightyear_jax.core import trees
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Role
-from lightyear_jax.methods.rounds.method import State
-from lightyear_jax.methods.rounds.rule import Round, Rule, RunFacts
-from lightyear_jax.network.attacks import Attack
+from lightyear_jax.methods import State
+from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits
 
 
-class Needs(NamedTuple):
+class RoundBytes(NamedTuple):
     """Bytes on one device. A round first trains, and then judges and combines.
 
     Attributes:
@@ -34,15 +34,18 @@ class Needs(NamedTuple):
         return self.resting + max(results + working, self.combining)
 
 
-def of_round(method: Round[Rule], facts: RunFacts, arrays: ClientArrays, state: State) -> Needs:
-    axis, dataset, rule = arrays.axis, arrays.dataset, method.rule
+def of_round(
+    method: Round[Any], traits: Traits, facts: RunFacts, arrays: ClientArrays, state: State
+) -> RoundBytes:
+    axis, dataset = arrays.axis, arrays.dataset
     count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
-    clients = axis.padded(rule.clients_at_once(facts)) // count
+    clients = axis.padded(method.clients_at_once) // count
     common = len(dataset.rows(Role.TEST)) + facts.shared_validation
     resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
-    copies = rule.working_copies(facts) * (1 if type(facts.attack) is Attack else 1.5)
+    is_staged = facts.pipeline.at() or facts.pipeline.attack.poisons_data
+    copies = traits.copies_a_client * method.clients_at_once * (1.5 if is_staged else 1)
     combining = clients * kept + int(copies * weights / count)
-    return Needs(resting, kept + weights, rule.client_memory(facts), combining, clients)
+    return RoundBytes(resting, kept + weights, method.training_bytes(facts), combining, clients)

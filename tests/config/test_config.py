@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from lightyear_jax import InputError, build
 from lightyear_jax.config import dotted, parsing
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.network.attacks import ATTACKS
 from lightyear_jax.runs import compiled
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests.helpers import TINY, flat, small_images
 
 
@@ -33,7 +33,7 @@ from tests.helpers import TINY, flat, small_images
         ("rounds=0", "at least 1"),
         ("train.lr=-1", "train.lr = -1 is not valid. Give a number, at least 0"),
         ("train.lr=nan", "train.lr"),
-        ("train.optimizer=adamm", "one of adam, adamw"),
+        ("train.optimizer=adamm", "Did you mean adam?"),
         ("train=1", "train is a table"),
         ("data.split=[0.5,0.2,0.2]", "sum to 1"),
         ("data.split=[1,0,0]", "No client has the 3 validation samples"),
@@ -90,7 +90,7 @@ def test_overrides_as_people_type_them():
     found = parsing.load(None, dotted.parse_overrides(words))
     assert (found.method.name, found.train.lr, found.data.alpha) == ("ntk_dfl", 0.001, 0.5)
     assert (found.topology.dynamic, found.train.augment) == (True, ("flip", "crop"))
-    assert (found.attack_choice.name, found.attack_choice.clients) == ("nan", (0, 3))
+    assert (found.attack.head.name, found.attack.head.clients) == ("nan", (0, 3))
 
 
 @given(

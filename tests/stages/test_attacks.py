@@ -7,7 +7,8 @@ from lightyear_jax import InputError, build
 from lightyear_jax.compute.mapping import AXIS, ClientAxis
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.adapter import LinenModel
-from lightyear_jax.network.attacks import ATTACKS
+from lightyear_jax.stages import Context, Messages
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
 from tests.methods import toy as plain
 from tests.methods.toy import Toy
@@ -33,8 +34,9 @@ HONEST = np.array([flat(row(TRAINED, k)["params"]) for k in range(3)])
 @jax.jit
 def _corrupt(attack, seed):
     axis = ClientAxis(Mesh(np.array(jax.devices()[:1]), (AXIS,)))
-    keys = jax.random.split(jax.random.key(seed), 4)
-    return attack.corrupt(MODEL, axis, keys, START, TRAINED, ATTACKERS, ~ATTACKERS)
+    messages = Messages(TRAINED, START, np.arange(4), np.ones(4), np.ones(4, bool))
+    context = Context(0, 1, ATTACKERS, ~ATTACKERS, MODEL, axis)
+    return attack.apply(jax.random.key(seed), None, messages, context)[0].models
 
 
 def forged(name, seed=0, **options):

@@ -1,0 +1,47 @@
+"""`lightyear list`."""
+
+import inspect
+import json
+from collections.abc import Mapping
+
+from lightyear_jax.config import parsing
+from lightyear_jax.config.sections import RunOptions
+from lightyear_jax.core import options
+from lightyear_jax.data.sources import NAMED
+from lightyear_jax.methods.catalogue import METHODS
+from lightyear_jax.models.catalogue import MODELS
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
+
+
+def show(topic: str | None) -> int:
+    catalogues: dict[str, Mapping[str, type]] = {
+        "method": METHODS,
+        "attack": ATTACKS,
+        "model": MODELS,
+    }
+    for section, catalogue in catalogues.items():
+        if topic in (None, f"{section}s"):
+            print(f"\n{section.capitalize()}s ({section}.name), each with its options")
+            for name, cls in catalogue.items():
+                print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
+                _print_options(cls, f"{section}.", getattr(cls, "train_defaults", {}))
+    if topic in (None, "data"):
+        print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
+        print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
+    if topic in (None, "options"):
+        print("\nOptions, with their defaults")
+        for section, cls in [("", RunOptions), *parsing.SECTIONS.items()]:
+            _print_options(cls, section and f"{section}.", {})
+        print(f"      {'stages.LABEL.name':38} a stage of your own, as file.py:factory")
+    return 0
+
+
+def _print_options(cls: type, prefix: str, train_defaults: Mapping[str, object]) -> None:
+    def written(value: object) -> str:
+        return "(unset)" if value is None else json.dumps(value)
+
+    for name, field in options.declared(cls).items():
+        setting = f"{prefix}{name} = {written(field.default)}"
+        print(f"      {setting:38} {field.metadata['help']} [{options.expectation(field)}]")
+    for name, value in train_defaults.items():
+        print(f"      {f'train.{name} = {written(value)}':38} this method's default")

@@ -1,0 +1,37 @@
+"""Averaging with every neighbour."""
+
+from functools import partial
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.compute.mapping import ClientAxis
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods import Peer, PeerRule, option
+from lightyear_jax.network.compression import quantised
+from lightyear_jax.network.traffic import payload
+
+
+class Gossip(PeerRule):
+    """A rule that accepts every neighbour, and may quantise what it sends."""
+
+    selective = False
+
+    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
+    weighting: Literal["uniform", "size", "metropolis"] = option(
+        "uniform", "weights of the average"
+    )
+
+    def weigh(self, peer: Peer, scores: Array) -> Array:
+        if self.weighting == "metropolis":
+            return peer.metropolis_weights()
+        own, theirs = (peer.size, peer.sizes) if self.weighting == "size" else (1, 1)
+        theirs = jnp.where(peer.present, theirs, 0)
+        return theirs / jnp.maximum(own + theirs.sum(), 1)
+
+    def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
+        return sent if self.bits is None else axis.map(partial(quantised, bits=self.bits), sent)
+
+    def message_bytes(self, shared: Variables) -> int:
+        return payload(shared, self.bits)

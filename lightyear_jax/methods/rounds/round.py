@@ -1,0 +1,127 @@
+"""What every kind of round shares: its first state, its stages, and its size in bytes."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lightyear_jax.core import keys, trees
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.data.dataset import Role
+from lightyear_jax.methods.rounds.federation import Federation
+from lightyear_jax.methods.rounds.method import Method, State
+from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.stages import Context, Messages
+from lightyear_jax.stages.pipeline import Pipeline
+from lightyear_jax.stages.stage import Place
+from lightyear_jax.training.trainer import Trainer
+
+R = TypeVar("R", covariant=True)
+Parts = dict[str, Tree]
+
+
+class Round(Method, Generic[R]):
+    """A rule, bound to a model, its training and the stages.
+
+    Attributes:
+      reads_listings: whether its clients' samples may be listed rows of one pool.
+      groups_by_size: whether clients that train side by side are grouped by their sizes.
+    """
+
+    reads_listings: ClassVar[bool] = False
+    groups_by_size: ClassVar[bool] = True
+
+    rule: R
+    trainer: Trainer
+    pipeline: Pipeline
+
+    @classmethod
+    def of(cls, rule: Any, facts: RunFacts, *more: Any) -> Self:
+        return cls(facts.clients, rule, facts.trainer, facts.pipeline, *more)
+
+    @property
+    def message(self) -> Variables:
+        """The shapes of the collections that a client sends through the stages."""
+        return {"params": self.trainer.model.shapes["params"]}
+
+    def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
+        """`per_client` and `shared`, without the stages'."""
+        raise NotImplementedError
+
+    def init(self, key: Array, federation: Federation) -> State:
+        per_client, shared = self.first_state(key, federation)
+        floats = jax.eval_shape(trees.floats, self.message)
+        own, common = self.pipeline.init(key, floats, federation.ids, federation.axis)
+        return State(jnp.zeros((), jnp.int32), per_client | own, shared | common)
+
+    def staged(
+        self,
+        places: Collection[Place],
+        key: Array,
+        state: State,
+        federation: Federation,
+        messages: Messages,
+        rows: Array | slice = slice(None),
+    ) -> tuple[Messages, State]:
+        """The messages of the clients `rows` after the stages at `places`, and their new states."""
+        names = self.pipeline.at(places)
+        own = {name: state.per_client[name] for name in names if name in state.per_client}
+        common = {name: state.shared[name] for name in names if name in state.shared}
+        attackers, honest = trees.take(federation.roles(state.round), rows)
+        context = Context(
+            state.round, federation.rounds, attackers, honest, self.trainer.model, federation.axis
+        )
+        states = trees.take(own, rows) | common
+        messages, states = self.pipeline.apply(places, key, states, messages, context)
+        own = federation.axis.put(own, rows, {name: states[name] for name in own})
+        return messages, state.updated(own, {name: states[name] for name in common})
+
+    def initial_model(self, key: Array, pretrained: Tree) -> Variables:
+        return dict(trees.merge(pretrained, self.trainer.model.init(keys.derive(key, "init"))))
+
+    def initial_models(self, key: Array, federation: Federation, same: bool) -> Variables:
+        """A padded stack of starting models."""
+        if same:
+            return dict(
+                trees.repeat(self.initial_model(key, federation.pretrained), len(federation.ids))
+            )
+        seeds = keys.per_client(key, federation.ids)
+        return dict(federation.axis.map(self.initial_model, seeds, shared=(federation.pretrained,)))
+
+    def mean_model(self, stack: Variables) -> Variables:
+        """The mean of the real clients' rows of a padded stack."""
+        if not (leaves := jax.tree.leaves(stack)):
+            return stack
+        real = jnp.arange(len(leaves[0])) < self.clients
+        mean = trees.weighted_sum(trees.floats(stack), real / self.clients)
+        return dict(trees.merge(mean, trees.take(stack, 0)))
+
+    def global_model(self, state: State) -> Variables:
+        common, own = Method.model_parts(self, state)
+        return {**common, **self.mean_model(own)}
+
+    def planned_state(self, hollow: Federation) -> State:
+        """The state's shapes, from a federation without data."""
+        return jax.eval_shape(lambda: self.init(jax.random.key(0), hollow))  # type: ignore[no-any-return]
+
+    @property
+    def clients_at_once(self) -> int:
+        """How many clients it works on side by side, and so how many devices it can use."""
+        return self.clients
+
+    def training_bytes(self, facts: RunFacts) -> int:
+        """About what one client's work holds while it runs."""
+        trainer, model = self.trainer, self.trainer.model
+        optimizer = trees.nbytes(jax.eval_shape(trainer.new_optimizer, model.shapes))
+        each = trees.nbytes(model.example) + model.activation_bytes
+        activations = each * trainer.options.batch_size
+        if trainer.after_first_layer:
+            rows = facts.capacities[Role.TRAIN]
+            activations += rows * (4 * rows + each)
+        return 2 * trees.nbytes(model.shapes) + optimizer + activations
+
+    def judging_bytes(self, facts: RunFacts, images: int) -> int:
+        """The same for judging one model on validation data, of which it takes `images` at once."""
+        return 0
