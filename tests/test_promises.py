@@ -24,7 +24,7 @@ from tests.helpers import FIXTURES, PUBLIC, assert_close
 MACHINERY = {
     *("axis", "bind", "cohort_size", "combine", "encode", "model_parts"),
     *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer"),
-    *("poisoners", "attack_start", "messages", "roles", "updated", "scorer_runs_model"),
+    *("poisoners", "attack_start", "updated", "scorer_runs_model"),
     *("after_first_layer", "forges", "poisons_data"),
 }
 OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}

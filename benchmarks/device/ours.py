@@ -13,7 +13,7 @@ from benchmarks.rounds import batch_orders
 from lightyear_jax import build
 from lightyear_jax.core import trees
 from lightyear_jax.data.readers import fashion_mnist
-from lightyear_jax.methods.rounds.server_round import sample_cohort
+from lightyear_jax.methods.rounds.turn import sample_cohort
 from lightyear_jax.runs.compiled import Programs
 
 _ONE_DEVICE = {"compute.devices": 1, "compute.path": "accelerator"}

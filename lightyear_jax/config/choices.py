@@ -6,12 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from lightyear_jax.config.sections import (
-    AttackChoice,
-    MethodChoice,
-    ModelChoice,
-    StageChoice,
-)
+from lightyear_jax.config.sections import AttackChoice, MethodChoice, ModelChoice, StageChoice
 from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, spelled, suggest, warn
 from lightyear_jax.core.options import Options
@@ -72,14 +67,12 @@ def method(table: Table) -> Choice[MethodChoice, Rule]:
     if isinstance(source, Round):  # from `build`
         source = source.rule if isinstance(source.rule, _RULES) else source.rule()
     if not _is_kind(source, _RULES) and OwnMethod(source, rest).awaited:
-        if _is_kind(source, Method):
-            rest |= options.validate(
-                source, {k: rest[k] for k in rest.keys() & options.declared(source)}, "method"
-            )
+        if _is_kind(source, Method):  # its plain fields take their keys unchecked
+            declared = {key: rest[key] for key in rest.keys() & options.declared(source)}
+            rest |= options.validate(source, declared, "method")
         return Choice(head, rest, OwnMethod(source, rest))
-    rule, rest = _build(
-        source, head, rest, "method", is_built=isinstance(source, _RULES) or is_method(source)
-    )
+    is_built = isinstance(source, _RULES) or is_method(source)
+    rule, rest = _build(source, head, rest, "method", is_built)
     if not (isinstance(rule, _RULES) or is_method(rule)):
         raise InputError(
             f"The method is {type(rule).__name__}. Give a PeerRule or a ServerRule, from "

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from lightyear_jax.config import functions
 from lightyear_jax.core.errors import InputError, spelled
 from lightyear_jax.data.partitions import PARTITIONS
 from lightyear_jax.data.sources import NAMED
@@ -27,15 +28,6 @@ _NAME_OR_PATH: dict[str, Collection[str]] = {
     "data.partition": PARTITION_NAMES,
     "topology.name": TOPOLOGIES,
 }
-FUNCTIONS = {
-    "train.optimizer": ["learning_rate"],
-    "train.schedule": ["round"],
-    "train.loss": ["logits, labels"],
-    "eval.metric": ["logits, labels", "logits, labels, real"],
-    "eval.also": ["logits, labels", "logits, labels, real"],
-    "data.partition": ["labels, clients, rng"],
-}
-"""The keys that take a user's function, with the arguments that it may have."""
 _NAMES_CODE = re.compile(r"(model|method|attack|stages\.[^.]+)\.name")
 
 
@@ -77,7 +69,7 @@ def anchored(settings: DottedKeys, folder: Path) -> DottedKeys:
 def anchor(key: str, value: Any, folder: Path) -> Any:
     """`value`, made an absolute path if `key` takes paths and it is one."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if key in FUNCTIONS and type(value) in (list, tuple):
+    if key in functions.SIGNATURES and type(value) in (list, tuple):
         return [anchor(key, item, folder) for item in value]
     if not isinstance(value, str) or value == FROM_PYTHON:
         return value
@@ -85,7 +77,7 @@ def anchor(key: str, value: Any, folder: Path) -> Any:
     def absolute(text: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111
 
-    if (key in FUNCTIONS or _NAMES_CODE.fullmatch(key)) and names_function(value):
+    if (key in functions.SIGNATURES or _NAMES_CODE.fullmatch(key)) and functions.is_named(value):
         match = re.fullmatch(r"(.*\.py)(:.*)", value)
         return absolute(match[1]) + match[2] if match else value
     if key in _NAME_OR_PATH and value not in _NAME_OR_PATH[key] and not value.startswith("tfds:"):
@@ -95,11 +87,6 @@ def anchor(key: str, value: Any, folder: Path) -> Any:
     if key == "model.pretrained" and (is_file or Path(absolute(value)).exists()):
         return absolute(value)
     return value
-
-
-def names_function(value: str) -> bool:
-    """Whether it reads as `file.py:name` or `package.module:name`, and not as a path."""
-    return bool(re.fullmatch(r".*\.py(:[^/\\]*)?|[\w.]+:\w+", value))
 
 
 def parse_overrides(words: Iterable[str]) -> DottedKeys:

@@ -1,12 +1,11 @@
 """From dotted keys to a validated config."""
 
-import contextlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightyear_jax.config import choices, dotted
+from lightyear_jax.config import choices, dotted, functions
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.config.sections import (
@@ -23,8 +22,7 @@ from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.options import Options
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.host import plugins
-from lightyear_jax.host.plugins import FROM_PYTHON, Own
+from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.rule import Traits
 from lightyear_jax.models.adapter import Model
@@ -59,30 +57,16 @@ def load(
     return parse(own | dotted.anchored(overrides or {}, Path.cwd()), **objects)
 
 
-def parse(
-    settings: DottedKeys,
-    model: Any = None,
-    data: Any = None,
-    method: Any = None,
-    attack: Any = None,
-    stages: Sequence[Any] | None = None,
-) -> Config:
+def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: Any) -> Config:
     """Validate `settings`. The Python objects, if given, replace the config's choices."""
     if not isinstance(stages, list | tuple | None):
         raise InputError(f"stages is {type(stages).__name__}. Give a list of them.")
-    passed = {"model.name": model, "method.name": method, "attack.name": attack}
-    passed |= {f"stages.{place}.name": stage for place, stage in enumerate(stages or ())}
-    settings = {
-        key: value for key, value in (*settings.items(), *passed.items()) if value is not None
-    }
+    parts |= {f"stages.{place}": stage for place, stage in enumerate(stages or ())}
+    passed = {"data.source": data} | {f"{table}.name": part for table, part in parts.items()}
+    settings = {key: one for key, one in (*settings.items(), *passed.items()) if one is not None}
     for key, value in settings.items():
-        values = value if isinstance(value, list) else [value]
-        is_lost = any(isinstance(one, str) and one == FROM_PYTHON for one in values)
-        if is_lost and (key != "data.source" or data is None):
-            part = key if key in dotted.FUNCTIONS else key.partition(".")[0]
-            how = "Put it in the config" if key in dotted.FUNCTIONS else f"Pass {part}="
-            raise InputError(f"This run's {part} came from Python. {how} again.")
-    settings |= {key: _own(key, settings[key]) for key in settings.keys() & dotted.FUNCTIONS}
+        _refuse_if_lost(key, value)
+        settings[key] = functions.loaded(key, value) if key in functions.SIGNATURES else value
     settings |= {} if data is None else {"data.source": FROM_PYTHON}
     top = dotted.nest(settings)
     tables = {
@@ -92,17 +76,16 @@ def parse(
     staged = _table("stages", top.pop("stages", {}), "LABEL.name")
     for name in top.keys() - options.declared(RunOptions).keys():
         raise InputError(f"Unknown key {name}. {_suggest_anywhere(name)}")
-    chosen = choices.model(tables["model"]), choices.attack(tables["attack"])
     rule, data_options = choices.method(tables["method"]), _data(tables["data"])
     return Config(
         given=frozenset([*settings, *(".".join(key.split(".")[:2]) for key in settings)]),
         run=options.parse(RunOptions, top, ""),
         data=data_options,
         data_source=data_options.source if data is None else data,
-        model=chosen[0],
+        model=choices.model(tables["model"]),
         train=_train({**Traits.of(rule.part).train_defaults, **tables["train"]}),
         topology=_topology(tables["topology"]),
-        attack=chosen[1],
+        attack=choices.attack(tables["attack"]),
         stages=dict(_stage(label, table) for label, table in staged.items()),
         method=rule,
         compute=options.parse(ComputeOptions, tables["compute"], "compute"),
@@ -113,32 +96,19 @@ def parse(
 
 def stored_model(table: Mapping[str, Any], passed: Any, description: Mapping[str, Any]) -> Model:
     """The model of a finished run, from its `[model]` table and its `run.json`."""
-    if passed is None and table["name"] == FROM_PYTHON:
-        raise InputError("This run's model came from Python. Pass model= again.")
-    model = choices.model(
-        {**table, "pretrained": None, "name": table["name"] if passed is None else passed}
-    )
+    table = {**table, "pretrained": None} | ({} if passed is None else {"name": passed})
+    _refuse_if_lost("model.name", table["name"])
+    model = choices.model(table)
     classes, image = len(description["classes"]), tuple(description["image"])
     return create(model.part, model.options, classes, image, description["projection"])
 
 
-def _own(key: str, value: Any) -> Any:
-    """`value`, with the user's functions loaded and their arguments checked."""
-    if type(value) in (list, tuple):
-        return [_own(key, item) for item in value]
-    is_text = isinstance(value, str)
-    if not (
-        dotted.names_function(value) if is_text else callable(value) or isinstance(value, tuple)
-    ):
-        return value
-    own, forms = Own.of(value, key), dotted.FUNCTIONS[key]
-    if key == "train.optimizer" and optimizers.is_built(own):
-        return own
-    for form in forms if callable(own.function) else ():
-        with contextlib.suppress(TypeError):
-            plugins.signature_of(own.function).bind(*form.split(","))
-            return own
-    raise InputError(f"{key}: {own} must be a function of ({') or of ('.join(forms)}). Change it.")
+def _refuse_if_lost(key: str, value: Any) -> None:
+    """A stored config only marks where an object was."""
+    if isinstance(value, str | list) and FROM_PYTHON in str(value):
+        part = key if key in functions.SIGNATURES else key.partition(".")[0]
+        how = "Put it in the config" if key in functions.SIGNATURES else f"Pass {part}="
+        raise InputError(f"This run's {part} came from Python. {how} again.")
 
 
 def _table(name: str, table: Any, example: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import jax
 
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
-from lightyear_jax.core.errors import warn
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import files
 from lightyear_jax.methods import Method, State
@@ -66,6 +66,7 @@ class Checkpoints:
             name: target(name, leaf)
             for name, leaf in trees.named_leaves({"state": jax.eval_shape(_raw, shapes)}).items()
         }
+        _check_shapes(path, targets)
         stored = read_arrays(path, targets)
 
         def typed(like: Any, leaf: jax.Array) -> jax.Array:
@@ -144,6 +145,18 @@ def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[st
         name: stored[name] if t.size else jax.numpy.zeros(t.shape, t.dtype, device=t.sharding)
         for name, t in targets.items()
     }
+
+
+def _check_shapes(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> None:
+    """Reading would pad or cut any axis. Only the padded client axis may differ."""
+    stored = shapes_of(path)
+    for name, target in targets.items():
+        skipped, found = name.startswith("state/per_client"), stored.get(name)
+        if target.size and (found is None or found[skipped:] != target.shape[skipped:]):
+            raise InputError(
+                f"{path} holds {name} as {found}, and this run needs {target.shape}. "
+                "Use the code and the compute.devices that it began with, or choose another --out."
+            )
 
 
 def _raw(state: State) -> Tree:

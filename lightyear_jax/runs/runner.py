@@ -1,23 +1,16 @@
 """The loop that runs, records, saves and resumes an experiment."""
 
-import functools
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from importlib import metadata
 from typing import Any
 
-import numpy as np
-import tomli_w
-
-from lightyear_jax import __version__
 from lightyear_jax.config import dotted, loading, parsing
-from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import pixels
+from lightyear_jax.core.errors import warn
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.methods import Info, State
-from lightyear_jax.runs import bursts, devices, evaluation, stopping
+from lightyear_jax.methods import State
+from lightyear_jax.runs import bursts, devices, evaluation, records, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
@@ -28,7 +21,6 @@ Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""
 
 _LEAST_SECONDS_BETWEEN_SAVES = 30
-_MOST_CLASS_MIXES = 100_000
 
 
 def run(
@@ -76,7 +68,7 @@ def execute(
         folder.check_within(config.run.rounds)
         if devices.largest(is_finished(folder, config.run.rounds)):
             if devices.is_leader() and folder.config is None:
-                folder.write_config(_as_toml(config.dotted_keys()))
+                folder.write_config(records.as_toml(config.dotted_keys()))
             return load(out, model=config.model.part if config.model.name == FROM_PYTHON else None)
         return _Run(experiment, folder).finish(watch)
 
@@ -105,12 +97,12 @@ class _Run:
         self.state = restored or self.programs.init()
         self.saved_round = int(self.state.round)
         self.metrics = folder.metrics[: self.saved_round] if folder else []
-        self.description = _description(experiment)
+        self.description = records.description(experiment)
         self.last_seconds: float | None = None
         self.step = self.programs.stepper(self.state)
         devices.largest(0)  # every process has read the folder before the leader changes it
         if self.folder and self.checkpoints:
-            text = _as_toml(self.config.dotted_keys())
+            text = records.as_toml(self.config.dotted_keys())
             self.folder.begin(self.description, text, self.saved_round)
             self.checkpoints.discard_after(self.saved_round)
         self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
@@ -175,7 +167,7 @@ class _Run:
             self.metrics.append(line)
             if self.folder:
                 self.folder.append(
-                    line, {"round": round, **_diagnostics(info, config.data.clients)}
+                    line, {"round": round, **records.diagnostics(info, config.data.clients)}
                 )
             watch(line)
         self.last_seconds = max(seconds for _, seconds in results)
@@ -216,72 +208,10 @@ class _Run:
             "data_hash": experiment.loaded.dataset.digest,
             "device": mesh.devices.flat[0].device_kind,
             "devices": int(mesh.size),
-            "versions": _versions(),
+            "versions": records.versions(),
         }
         if self.config.eval.ranked_average:
             summary["ranked_average"] = evaluation.ranked_average(
                 experiment, self.programs, self.state
             )
         return summary
-
-
-def _as_toml(flat: dotted.DottedKeys) -> str:
-    try:
-        return tomli_w.dumps(dotted.nest(flat))
-    except TypeError as error:
-        raise InputError(
-            f"The config cannot be stored ({error}). Give plain values only."
-        ) from None
-
-
-def _description(experiment: Experiment) -> Record:
-    """What identifies a run, and what using its models without the data needs."""
-    dataset, (mean, std) = experiment.loaded.dataset, experiment.arrays.statistics
-    mixes = None
-    if not dataset.segmentation and experiment.method.clients <= _MOST_CLASS_MIXES:
-        kinds, hands = int(dataset.y.max()) + 1, experiment.arrays.assignment.clients
-        mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
-    return {
-        "identity": experiment.loaded.identity,
-        "code": experiment.loaded.code,
-        "classes": list(dataset.classes),
-        "sites": [dataset.sites[site] for site in dataset.client_sites],
-        "image": list(dataset.x.shape[1:]),
-        "projection": experiment.config.traits.input_projection,
-        "white": pixels.white(dataset.x),
-        "mean": mean.tolist(),
-        "std": std.tolist(),
-        "class_mix": mixes,
-    }
-
-
-def _diagnostics(info: Info, clients: int) -> Record:
-    if {"neighbours", "accepted", "scores"} <= info.keys():
-        selection = (info["neighbours"], info["accepted"], info["scores"])
-        neighbours, accepted, scores = (table[:clients] for table in selection)
-        scored = np.isfinite(scores)
-        return {
-            "accepted": [
-                ids[kept].tolist() for ids, kept in zip(neighbours, accepted, strict=True)
-            ],
-            "scores": [
-                dict(
-                    zip(
-                        ids[known].tolist(), row[known].astype(float).round(6).tolist(), strict=True
-                    )
-                )
-                for ids, row, known in zip(neighbours, scores, scored, strict=True)
-            ],
-        }
-    if {"cohort", "weights"} <= info.keys():
-        weights = [float(w) if np.isfinite(w) else None for w in info["weights"]]
-        return {"cohort": info["cohort"].tolist(), "weights": weights}
-    return {"best_step": info["best_step"][:clients].tolist()} if "best_step" in info else {}
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    libraries = {
-        name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")
-    }
-    return {"lightyear_jax": __version__, **libraries}

@@ -85,6 +85,22 @@ def test_any_object_with_the_protocol_gives_what_it_gives_in_a_loop(tmp_path):
     assert_close(load(tmp_path).models, wanted.models, 1e-6)
 
 
+class Padded(Wrapper):
+    def init(self, key, federation):
+        return [*super().init(key, federation), federation.ids]
+
+    def step(self, key, state, federation):
+        [inner], info = super().step(key, state, federation)
+        return [inner, state[1]], info
+
+
+def test_a_state_of_another_shape_is_never_cut_to_fit(tmp_path):
+    wrapped = Padded(build(TINY | {"method.name": "fedavg"}, data=small_images())[0])
+    run_tiny({"rounds": 1}, tmp_path, method=wrapped)
+    with pytest.raises(InputError, match=r"as \(5,\), and this run needs \(6,\)"):
+        run_tiny({"compute.devices": 2}, tmp_path, method=wrapped)
+
+
 class Unstacked(Descent):
     def client_models(self, state):
         return state.shared["model"]

@@ -11,7 +11,7 @@ from lightyear_jax import build
 from lightyear_jax.compute.samples import Listing
 from lightyear_jax.data import statistics
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.methods.rounds.server_round import sample_cohort
+from lightyear_jax.methods.rounds.turn import sample_cohort
 from lightyear_jax.runs import placement
 from lightyear_jax.runs.compiled import Programs
 from tests.helpers import TINY, assert_close, run_tiny, small_images

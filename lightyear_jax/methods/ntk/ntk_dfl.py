@@ -13,6 +13,7 @@ from lightyear_jax.methods import Federation, Info, State, option
 from lightyear_jax.methods.rounds.kernel_round import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rounds.round import Parts
 from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages.pipeline import SENDING
@@ -57,10 +58,14 @@ class NtkDflRound(KernelRound[NtkDfl]):
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         assert federation.graph is not None
-        rule, own = self.rule, state.per_client
+        rule, own, turn = (
+            self.rule,
+            state.per_client,
+            Turn(key, state.round, federation, federation.ids),
+        )
         start, velocity = trees.floats(own["model"]["params"]), own["velocity"]
-        messages = federation.messages({"params": start}, {"params": own["start"]})
-        messages, state = self.staged(SENDING, key, state, federation, messages)
+        messages = turn.messages({"params": start}, {"params": own["start"]})
+        messages, state = self.staged(SENDING, turn, state, messages)
         neighbours, mask = federation.graph.at(state.round)
         mask &= messages.present[neighbours]
         if rule.average:
@@ -71,7 +76,7 @@ class NtkDflRound(KernelRound[NtkDfl]):
                 (start, velocity), self._weights(messages.sizes, neighbours, mask)
             )
         models = trees.merge({"params": start}, own["model"])
-        evolved, chosen = self._evolved(key, state.round, federation, models, neighbours, mask)
+        evolved, chosen = self._evolved(turn, models, neighbours, mask)
         if rule.momentum is not None:
             update = trees.subtract(trees.floats(evolved["params"]), start)
             nesterov = optax.trace(rule.momentum, nesterov=True)
@@ -96,26 +101,18 @@ class NtkDflRound(KernelRound[NtkDfl]):
         theirs = jnp.where(mask, sizes[neighbours], 0)
         return theirs / jnp.maximum(sizes + theirs.sum(1), 1)[:, None]
 
-    def _evolved(
-        self,
-        key: Array,
-        round: Array,
-        federation: Federation,
-        models: Variables,
-        neighbours: Array,
-        mask: Array,
-    ) -> tuple[Variables, Array]:
-        axis, train = federation.axis, federation.train
+    def _evolved(self, turn: Turn, models: Variables, neighbours: Array, mask: Array) -> Tree:
+        axis, train = turn.federation.axis, turn.federation.train
         assert isinstance(train, Samples)
-        ids = jnp.column_stack([federation.ids, neighbours])
+        ids = jnp.column_stack([turn.ids, neighbours])
         present = jnp.pad(mask, [(0, 0), (1, 0)], constant_values=True)
         foreign = trees.repeat(jnp.arange(ids.shape[1]) > 0, len(ids))
         counts = jnp.where(present, self.samples_used(train)[ids], 0)
-        members = Members(ids, counts, foreign, federation.roles(round)[0][ids])
-        rates = jnp.full(len(ids), self.trainer.learning_rate(round))
-        return axis.map_fetching(  # type: ignore[no-any-return]
+        members = Members(ids, counts, foreign, turn.attackers[ids])
+        rates = jnp.full(len(ids), self.trainer.learning_rate(turn.round))
+        return axis.map_fetching(
             lambda pool, model, members, *_: self.gather(pool, members, axis.fetch),
             self.evolve,
-            self.pool(key, round, axis, federation.ids, train),
+            self.pool(turn, train),
             *(models, members, train.replace(x=None, y=None), rates),
         )

@@ -11,7 +11,7 @@ from lightyear_jax.methods import Federation, Info, State, option
 from lightyear_jax.methods.rounds.kernel_round import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rounds.round import Parts
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.methods.rounds.sampling import check_cohort, sample_cohort
+from lightyear_jax.methods.rounds.turn import Turn, check_cohort
 from lightyear_jax.network.traffic import Traffic, payload
 
 
@@ -50,15 +50,12 @@ class NtkFlRound(KernelRound[NtkFl]):
         return {}, {"model": self.initial_model(key, federation.pretrained)}
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        ids = sample_cohort(key, state.round, self.clients, self.rule.clients_per_round or 1)
-        train = trees.take(federation.train, ids)
+        turn = Turn.of_cohort(key, state.round, federation, self.rule.clients_per_round or 1)
+        ids, train = turn.ids, trees.take(federation.train, turn.ids)
         counts, everyone = self.samples_used(train), jnp.ones(len(ids), bool)
-        members = Members(
-            jnp.arange(len(ids)), counts, everyone, federation.roles(state.round)[0][ids]
-        )
-        pool = self.pool(key, state.round, federation.axis, ids, train)
+        members = Members(jnp.arange(len(ids)), counts, everyone, turn.attackers)
         model, chosen = self.evolve(
-            self.gather(pool, members, operator.call),
+            self.gather(self.pool(turn, train), members, operator.call),
             state.shared["model"],
             members,
             trees.take(train, 0),

@@ -1,17 +1,13 @@
-"""A client at work: local training, and the copy that it sends if it poisons its data."""
+"""A client at work."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from flax import struct
 from jax import Array
 
-from lightyear_jax.compute.samples import Samples, Split, map_clients
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.stages import Attack
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -62,28 +58,3 @@ class Client(struct.PyTreeNode):
             self.key, self.model, self.optimizer, self.samples, self.round, **hooks
         )
         return self.replace(model=model, optimizer=optimizer)
-
-
-def train_clients(
-    train: Callable[..., Tree],
-    trainer: Trainer,
-    attack: Attack,
-    federation: Federation,
-    split: Split,
-    attackers: Array,
-    *stacks: Tree,
-    shared: tuple[Tree, ...] = (),
-) -> tuple[Variables, Tree]:
-    """Stacks of the models to send, and of all else that training gives.
-
-    `train(trainer, samples, *rows, *shared)` returns both for one client. Under an attack on data,
-    attackers train a second time for the model that they send.
-    """
-    each = partial(map_clients, federation.axis, shared=shared)
-    models, rest = each(partial(train, trainer), split, *stacks)
-    if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
-        return models, rest
-    poisoner = trainer.replace(poison=partial(attack.poison, classes=trainer.model.classes))
-    only = (attackers, federation.poisoners)
-    poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], split, *stacks, only=only)
-    return trees.where(attackers, poisoned, models), rest

@@ -8,7 +8,6 @@ from lightyear_jax.compute.groups import Profile
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.stages import Messages
 
 
 class Graph(struct.PyTreeNode):
@@ -66,12 +65,3 @@ class Federation(struct.PyTreeNode):
     @property
     def honest(self) -> Array:
         return (self.ids < self.clients) & ~self.attackers
-
-    def messages(self, models: Tree, starts: Tree) -> Messages:
-        """From every client, for padded stacks."""
-        return Messages(models, starts, self.ids, self.train.size, self.ids < self.clients)
-
-    def roles(self, round: Array) -> tuple[Array, Array]:
-        """[clients] flags of those who attack in a round, from 0, and of the other real ones."""
-        attacking = self.attackers & (round + 1 >= self.attack_start)
-        return attacking, (self.ids < self.clients) & ~attacking

@@ -11,7 +11,6 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, human_bytes
@@ -24,6 +23,7 @@ from lightyear_jax.kernels.structured import DEFAULT_BUDGET
 from lightyear_jax.methods.rounds.compressed_jacobians import JacobianCodec
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.network.compression import sparse_bits
 from lightyear_jax.training.options import TrainOptions
 
@@ -168,11 +168,11 @@ class KernelRound(Round[R]):
     def training_bytes(self, facts: RunFacts) -> int:
         return self.rule.kernel_bytes(facts)
 
-    def pool(self, key: Array, round: Array, axis: ClientAxis, ids: Array, train: Samples) -> Pool:
-        """Of the clients `ids`, whose splits are the stack `train`."""
-        seeds = keys.per_client(keys.derive(key, "samples", round), ids)
+    def pool(self, turn: Turn, train: Samples) -> Pool:
+        """`train` is the stack of the turn's clients' splits."""
+        seeds = keys.per_client(keys.derive(turn.key, "samples", turn.round), turn.ids)
         shuffle = partial(keys.shuffled, capacity=train.capacity)
-        return Pool(train, axis.map(shuffle, seeds, train.size))
+        return Pool(train, turn.federation.axis.map(shuffle, seeds, train.size))
 
     def gather(self, pool: Pool, members: Members, fetch: Callable[..., Tree]) -> Tree:
         """[parts, N] images and labels, and the member that each came from: -1 for padding.

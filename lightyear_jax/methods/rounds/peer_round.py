@@ -15,11 +15,12 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client, train_clients
+from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
 from lightyear_jax.methods.rounds.round import Parts, Round
 from lightyear_jax.methods.rounds.rule import BatchStats, RunFacts, batch_stats_option, shared_part
+from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.training.trainer import Trainer
@@ -195,16 +196,29 @@ class PeerRound(Round[PeerRule]):
         return {"model": models, **federation.axis.map(equip, seeds, models)}, {}
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        rule, axis, start = self.rule, federation.axis, state.per_client["model"]
-        outgoing, trained = self._train(key, state, federation)
+        def train(trainer: Trainer, samples: Samples, key: Array, own: Parts) -> Tree:
+            client = Client(key, state.round, federation.rounds, trainer, samples, **own)
+            client = self.rule.train(client)
+            return client.model, {name: getattr(client, name) for name in own}
+
+        rule, axis, turn = (
+            self.rule,
+            federation.axis,
+            Turn(key, state.round, federation, federation.ids),
+        )
+        own = {name: state.per_client[name] for name in ("model", "optimizer", "memory")}
+        outgoing, trained = self.trained(train, turn, own)
         if federation.graph is None:
             return state.advanced(trained), {"bytes_sent": Traffic.of([(0, 0)])}
 
-        before, after = rule.shared_floats(start), rule.shared_floats(outgoing)
-        messages = federation.messages(rule.outgoing(before, after), before)
-        messages, state = self.staged(["privatise", "attack"], key, state, federation, messages)
+        outgoing = (
+            outgoing if self.pipeline.attack.poisons_data else trained["model"]
+        )  # a stack less
+        before, after = rule.shared_floats(own["model"]), rule.shared_floats(outgoing)
+        messages = turn.messages(rule.outgoing(before, after), before)
+        messages, state = self.staged(["privatise", "attack"], turn, state, messages)
         messages = messages.replace(models=rule.encode(messages.models, axis))
-        messages, state = self.staged(["compress"], key, state, federation, messages)
+        messages, state = self.staged(["compress"], turn, state, messages)
         neighbours, mask = federation.graph.at(state.round)
         mask &= messages.present[neighbours]
 
@@ -212,14 +226,14 @@ class PeerRound(Round[PeerRule]):
         peers = Peer(
             **trees.repeat(common, len(federation.ids)),
             model=trained["model"],
-            start=start,
+            start=own["model"],
             memory=trained["memory"],
             validation=cast(Samples, federation.validation),
             size=federation.train.size,
             present=mask,
             sizes=messages.sizes[neighbours],
             degrees=mask.sum(1)[neighbours],
-            honest=federation.roles(state.round)[1][neighbours],
+            honest=turn.honest[neighbours],
         )
         exchange = Exchange.on(axis, messages.models, neighbours, mask)
         mixed, weights, scores = rule.combine(Gathering(peers, exchange))
@@ -240,19 +254,3 @@ class PeerRound(Round[PeerRule]):
         model, rows = self.trainer.model, min(images, int(facts.validation_sizes.mean()))
         each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
         return trees.nbytes(model.shapes) + rows * each
-
-    def _train(self, key: Array, state: State, federation: Federation) -> tuple[Variables, Parts]:
-        """The stack of models to send, and what each client keeps."""
-
-        def train(trainer: Trainer, samples: Samples, key: Array, own: Parts) -> Tree:
-            client = Client(key, state.round, federation.rounds, trainer, samples, **own)
-            client = self.rule.train(client)
-            return client.model, {name: getattr(client, name) for name in own}
-
-        attack, (attackers, _) = self.pipeline.attack, federation.roles(state.round)
-        outgoing, trained = train_clients(
-            *(train, self.trainer, attack, federation, federation.train, attackers),
-            keys.per_client(keys.derive(key, "train", state.round), federation.ids),
-            {name: state.per_client[name] for name in ("model", "optimizer", "memory")},
-        )
-        return outgoing if attack.poisons_data else trained["model"], trained  # one stack less

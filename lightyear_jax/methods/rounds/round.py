@@ -1,18 +1,21 @@
 """What every kind of round shares: its first state, its stages, and its size in bytes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.compute.samples import map_clients, of_clients
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Method, State
 from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.stages.stage import Place
@@ -56,26 +59,40 @@ class Round(Method, Generic[R]):
         own, common = self.pipeline.init(key, floats, federation.ids, federation.axis)
         return State(jnp.zeros((), jnp.int32), per_client | own, shared | common)
 
+    def trained(
+        self, train: Callable[..., Tree], turn: Turn, own: Parts, *shared: Tree
+    ) -> tuple[Variables, Tree]:
+        """Stacks of the models to send, and of all else that training gives.
+
+        `train(trainer, samples, key, its row of own, *shared)` returns both for one client. Under
+        an attack on data, attackers train a second time for the model that they send.
+        """
+        federation, attack = turn.federation, self.pipeline.attack
+        seeds = keys.per_client(keys.derive(turn.key, "train", turn.round), turn.ids)
+        stacks = (of_clients(federation.train, turn.rows), seeds, trees.take(own, turn.rows))
+        each = partial(map_clients, federation.axis, shared=shared)
+        models, rest = each(partial(train, self.trainer), *stacks)
+        if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
+            return models, rest
+        poison = partial(attack.poison, classes=self.trainer.model.classes)
+        poisoner, only = self.trainer.replace(poison=poison), (turn.attackers, federation.poisoners)
+        poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], *stacks, only=only)
+        return trees.where(turn.attackers, poisoned, models), rest
+
     def staged(
-        self,
-        places: Collection[Place],
-        key: Array,
-        state: State,
-        federation: Federation,
-        messages: Messages,
-        rows: Array | slice = slice(None),
+        self, places: Collection[Place], turn: Turn, state: State, messages: Messages
     ) -> tuple[Messages, State]:
-        """The messages of the clients `rows` after the stages at `places`, and their new states."""
-        names = self.pipeline.at(places)
+        """The messages after the stages at `places`, and the state with theirs renewed."""
+        names, federation = self.pipeline.at(places), turn.federation
         own = {name: state.per_client[name] for name in names if name in state.per_client}
         common = {name: state.shared[name] for name in names if name in state.shared}
-        attackers, honest = trees.take(federation.roles(state.round), rows)
+        roles = (turn.attackers, turn.honest)
         context = Context(
-            state.round, federation.rounds, attackers, honest, self.trainer.model, federation.axis
+            turn.round, federation.rounds, *roles, self.trainer.model, federation.axis
         )
-        states = trees.take(own, rows) | common
-        messages, states = self.pipeline.apply(places, key, states, messages, context)
-        own = federation.axis.put(own, rows, {name: states[name] for name in own})
+        states = trees.take(own, turn.rows) | common
+        messages, states = self.pipeline.apply(places, turn.key, states, messages, context)
+        own = federation.axis.put(own, turn.rows, {name: states[name] for name in own})
         return messages, state.updated(own, {name: states[name] for name in common})
 
     def initial_model(self, key: Array, pretrained: Tree) -> Variables:

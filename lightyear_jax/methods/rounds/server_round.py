@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from lightyear_jax.compute.samples import Samples, of_clients
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.client import Client, train_clients
+from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
@@ -25,9 +25,8 @@ from lightyear_jax.methods.rounds.rule import (
     batch_stats_option,
     shared_part,
 )
-from lightyear_jax.methods.rounds.sampling import check_cohort, sample_cohort
+from lightyear_jax.methods.rounds.turn import Turn, check_cohort
 from lightyear_jax.network.traffic import Traffic, payload
-from lightyear_jax.stages import Messages
 from lightyear_jax.stages.pipeline import SENDING
 from lightyear_jax.training.trainer import Trainer, gradient_chunk
 
@@ -113,18 +112,26 @@ class ServerRound(Round[ServerRule]):
         return trees.repeat(own, len(federation.ids)), {"model": common, "memory": memory}
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        ids = sample_cohort(key, state.round, self.clients, self.clients_at_once)
-        rows = slice(self.clients) if len(ids) == self.clients else ids
-        own = {name: state.per_client[name] for name in ("model", "memory")}
-        trained, (kept, reports) = self._train(key, state, federation, ids, rows, own)
+        def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
+            model = {**shared["model"], **own["model"]}
+            start = (key, state.round, federation.rounds, trainer, samples, model)
+            fresh = trainer.new_optimizer(model)
+            client = self.rule.train(Client(*start, fresh, own["memory"], shared["memory"]))
+            local = {name: client.model[name] for name in own["model"]}
+            return client.model, ({"model": local, "memory": client.memory}, client.report)
 
-        start, everyone = trees.floats(state.shared["model"]), jnp.ones(len(ids), bool)
+        turn = Turn.of_cohort(key, state.round, federation, self.clients_at_once)
+        own, server = (
+            {n: part[n] for n in ("model", "memory")} for part in (state.per_client, state.shared)
+        )
+        trained, (kept, reports) = self.trained(train, turn, own, server)
+
+        ids, start = turn.ids, trees.floats(server["model"])
         models = trees.floats(shared_part(self.rule.batch_stats, trained))
-        sizes = federation.train.size[rows]
-        sent = Messages(models, trees.repeat(start, len(ids)), ids, sizes, everyone)
-        sent, state = self.staged(SENDING, key, state, federation, sent, rows)
-        heard, state = self.staged(["pre_aggregate"], key, state, federation, sent, rows)
-        if may_lack := heard.present is not everyone:
+        everyone = turn.messages(models, trees.repeat(start, len(ids)))
+        sent, state = self.staged(SENDING, turn, state, everyone)
+        heard, state = self.staged(["pre_aggregate"], turn, state, sent)
+        if may_lack := heard.present is not everyone.present:
             models = trees.where(heard.present, heard.models, heard.starts)
             heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
 
@@ -137,7 +144,7 @@ class ServerRound(Round[ServerRule]):
             models=trees.merge(heard.models, trained),
             updates=heard.updates,
             reports=reports,
-            memory=state.shared["memory"],
+            memory=server["memory"],
             validation=federation.shared_validation,
             population=self.clients,
             axis=federation.axis,
@@ -149,15 +156,13 @@ class ServerRound(Round[ServerRule]):
             chex.assert_shape(jax.tree.leaves(weights), ids.shape)
         if may_lack:
             weights = jax.tree.map(lambda one: _renormalised(one, heard.present), weights)
-        shared = self._applied(cohort, weights, heard.models, state.shared["model"])
+        shared = self._applied(cohort, weights, heard.models, server["model"])
         if may_lack:  # an empty round changes nothing, not even by momentum
-            shared = optax.tree.where(
-                heard.present.any(), shared, {n: state.shared[n] for n in shared}
-            )
+            shared = optax.tree.where(heard.present.any(), shared, server)
 
         traffic = self._traffic(len(ids), sent.present.sum())
         info: Info = {"bytes_sent": traffic, "cohort": ids, "weights": mean_weights(weights)}
-        return state.advanced(federation.axis.put(own, rows, kept), shared), info
+        return state.advanced(federation.axis.put(own, turn.rows, kept), shared), info
 
     def model_parts(self, state: State) -> tuple[Variables, Variables]:
         personal = self.rule.personal_model(state.per_client["memory"])
@@ -169,40 +174,6 @@ class ServerRound(Round[ServerRule]):
         model, size = self.trainer.model, facts.shared_validation
         chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
         return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
-
-    def _train(
-        self,
-        key: Array,
-        state: State,
-        federation: Federation,
-        ids: Array,
-        rows: Array | slice,
-        own: Parts,
-    ) -> tuple[Variables, Tree]:
-        """Stacks of the cohort's models to send, of what each client keeps, and of its report."""
-
-        def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
-            model = {**shared["model"], **own["model"]}
-            client = Client(
-                *(key, state.round, federation.rounds, trainer, samples, model),
-                optimizer=trainer.new_optimizer(model),
-                memory=own["memory"],
-                broadcast=shared["memory"],
-            )
-            client = self.rule.train(client)
-            local = {name: client.model[name] for name in own["model"]}
-            return client.model, ({"model": local, "memory": client.memory}, client.report)
-
-        samples, attackers = (
-            of_clients(federation.train, rows),
-            federation.roles(state.round)[0][rows],
-        )
-        return train_clients(
-            *(train, self.trainer, self.pipeline.attack, federation, samples, attackers),
-            keys.per_client(keys.derive(key, "train", state.round), ids),
-            trees.take(own, rows),
-            shared=(state.shared,),
-        )
 
     def _applied(self, cohort: Cohort, weights: Tree, heard: Variables, server: Variables) -> Parts:
         """The server's next model and memory."""
@@ -225,7 +196,8 @@ class ServerRound(Round[ServerRule]):
 def _renormalised(weights: Array, present: Array) -> Array:
     """The same total, among those present."""
     kept = jnp.where(present, weights, 0)
-    return kept * jnp.where(kept.sum() != 0, weights.sum() / kept.sum(), 1)
+    total = jnp.where(jnp.isfinite(weights), weights, kept).sum()
+    return kept * jnp.where(kept.sum() != 0, total / kept.sum(), 1)
 
 
 def mean_weights(weights: Tree) -> Array:
