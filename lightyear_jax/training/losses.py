@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from lightyear_jax.core import trees
@@ -66,9 +65,12 @@ def _entropy(log_all: Array, target: Array, options: TrainOptions) -> Array:
 
 def proximal(anchor: Tree, strength: Array | float) -> Callable[[Tree], Array]:
     """The penalty (strength/2) ‖w − anchor‖²."""
-    return lambda params: (
-        strength / 2 * optax.tree.norm(trees.subtract(params, anchor), squared=True)
-    )
+
+    def penalty(params: Tree) -> Array:
+        gap = trees.subtract(params, anchor)
+        return strength / 2 * trees.dot(gap, gap)
+
+    return penalty
 
 
 def soft_dice_loss(logits: Array, y: Array) -> Array:
