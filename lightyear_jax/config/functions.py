@@ -1,6 +1,5 @@
 """The keys that take a user's function."""
 
-import contextlib
 import re
 from typing import Any
 
@@ -35,8 +34,6 @@ def loaded(key: str, value: Any) -> Any:
     own, forms = Own.of(value, key), SIGNATURES[key]
     if key == "train.optimizer" and optimizers.is_built(own):
         return own
-    for form in forms if callable(own.function) else ():
-        with contextlib.suppress(TypeError):
-            plugins.signature_of(own.function).bind(*form.split(","))
-            return own
+    if any(plugins.accepts(own.function, form.split(",")) for form in forms):
+        return own
     raise InputError(f"{key}: {own} must be a function of ({') or of ('.join(forms)}). Change it.")

@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -97,6 +97,15 @@ def required(function: Callable[..., Any]) -> list[str]:
         for name, one in signature_of(function).parameters.items()
         if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
     ]
+
+
+def accepts(function: Callable[..., Any], arguments: Sequence[str]) -> bool:
+    """Whether it can be called with that many."""
+    try:
+        signature_of(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def call(factory: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:

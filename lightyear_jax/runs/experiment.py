@@ -126,7 +126,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         trainer = _trainer(config, model, sizes.mean(), capacities[Role.TRAIN])
         stages = OrderedDict((name, stage.part) for name, stage in config.stages.items())
         for stage in (config.attack.part, *stages.values()):
-            stage.check(model)
+            trials.of_stage(stage, model, dataset.y.shape[1:])
         trials.of_own_functions(trainer, config.eval, dataset.y.shape[1:])
     facts = RunFacts(
         trainer=trainer,

@@ -1,19 +1,27 @@
-"""Tracing a run's functions on shapes alone, so that a wrong one is refused before round 1."""
+"""Tracing a user's functions on shapes alone, so that a wrong one is refused before round 1."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.config.sections import EvalOptions
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, refusing
+from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import Own
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.training import losses, metrics, optimizers
 from lightyear_jax.training.trainer import Trainer
+
+_HOOKS = ("check", "init", "apply", "message_bytes", "observe", "forge", "poison", "measure")
+_NOT_TRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 
 def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[int, ...]) -> None:
@@ -28,23 +36,48 @@ def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[i
         )
         return metrics.score(metric, lambda x: logits, samples)
 
-    def traced(key: str, own: Own, fn: Callable[..., Any], *shapes: Any) -> Any:
-        try:
-            return jax.eval_shape(fn, *shapes)
-        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-            raise InputError(
-                f"{key}: {own} is compiled, so it cannot use NumPy, or branch on its arguments. "
-                "Write it with jax.numpy."
-            ) from error
-
     if (
         isinstance(own := train.schedule, Own)
-        and traced("train.schedule", own, trainer.learning_rate, 0).shape
+        and _traced("train.schedule", own, trainer.learning_rate, 0).shape
     ):
         raise InputError(f"train.schedule: {own} must give one learning rate a round.")
     optimizers.check(train.optimizer, jax.eval_shape(trees.floats, model.shapes["params"]))
     if isinstance(loss := train.loss, Own):
-        traced("train.loss", loss, partial(losses.per_sample, loss, "train.loss"), logits, y)
+        _traced("train.loss", loss, partial(losses.per_sample, loss, "train.loss"), logits, y)
     for metric in (scores.metric, *scores.also):
         if isinstance(metric, Own):
-            traced("eval", metric, partial(score, metric), logits, y)
+            _traced("eval", metric, partial(score, metric), logits, y)
+
+
+def of_stage(stage: Stage, model: Model, label_shape: tuple[int, ...]) -> None:
+    base, name = Attack if isinstance(stage, Attack) else Stage, type(stage).__name__
+    for hook, declared in inspect.getmembers(base, inspect.isfunction):
+        if hook in _HOOKS:
+            _, *arguments = inspect.signature(declared).parameters
+            if not plugins.accepts(getattr(stage, hook), arguments):
+                raise InputError(
+                    f"{name}.{hook} must take (self, {', '.join(arguments)}). Change it."
+                )
+    stage.check(model)
+    if isinstance(stage, Attack) and stage.poisons_data:
+        x = jax.ShapeDtypeStruct((2, *model.input_shape), jnp.float32)
+        y = jax.ShapeDtypeStruct((2, *label_shape), jnp.int32)
+        poisoned = _traced("attack", name, lambda x, y: stage.poison(x, y, model.classes), x, y)
+        with refusing(f"{name}.poison must return (x, y), shaped as they came."):
+            chex.assert_trees_all_equal_shapes(jax.tree.leaves(poisoned), [x, y])
+
+
+def _traced(key: str, name: object, fn: Callable[..., Any], *shapes: Any) -> Any:
+    try:
+        with plugins.blame_user_code():
+            return jax.eval_shape(fn, *shapes)
+    except (TypeError, ValueError) as error:
+        if isinstance(error.__cause__ or error, _NOT_TRACEABLE):
+            remedy = "It is compiled: write it with jax.numpy, and do not branch on its arguments."
+        elif isinstance(error, InputError):
+            raise
+        else:
+            remedy = f"It is given {' and '.join(str(jnp.shape(one)) for one in shapes)}. Mend it."
+        raise InputError(
+            f"{key}: {name} failed ({str(error).splitlines()[0]}). {remedy}"
+        ) from error

@@ -68,10 +68,16 @@ class Pipeline(struct.PyTreeNode):
     ) -> tuple[Messages, States]:
         states = dict(states)
         for name, stage in self.at(places).items():
-            given = (messages, states.get(name))
-            result = stage.apply(keys.derive(key, name, context.round), given[1], messages, context)
-            with refusing(f"[{name}] apply must return (messages, state), shaped as they came."):
-                chex.assert_trees_all_equal_shapes_and_dtypes(result, given)
+            state = states.get(name)
+            result = stage.apply(keys.derive(key, name, context.round), state, messages, context)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise InputError(f"[{name}] apply must return (messages, state).")
+            with refusing(f"[{name}] apply must return a state like the one that init gives."):
+                chex.assert_trees_all_equal_shapes_and_dtypes(
+                    jax.tree.map(jnp.asarray, result[1]), state
+                )
+            with refusing(f"[{name}] apply must keep the messages' shapes and types."):
+                chex.assert_trees_all_equal_shapes_and_dtypes(result[0], messages)
             messages, states[name] = result
         return messages, _with_leaves(states)
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import ClassVar, Literal
 
+import chex
 import jax
 from flax import struct
 from jax import Array
 
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import Options
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
@@ -51,7 +53,9 @@ class Messages(struct.PyTreeNode):
     def map_vectors(self, fn: Callable[[Array], Array]) -> "Messages":
         """With the updates replaced by `fn` of them, where both are [n, parameters]."""
         updates = self.updates
-        rows = fn(trees.as_matrix(updates))
+        rows = fn(matrix := trees.as_matrix(updates))
+        with refusing("map_vectors needs a function that returns [n, parameters]."):
+            chex.assert_equal_shape([rows, matrix])
         return self.with_updates(jax.vmap(trees.from_vector)(rows, updates))
 
     def keys(self, key: Array) -> Array:

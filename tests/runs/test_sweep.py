@@ -59,6 +59,16 @@ def test_a_quoted_key_on_the_command_line(sweep_file):
 
 
 @pytest.mark.usefixtures("no_figures")
+def test_lengths_that_share_a_run_but_not_its_schedule_get_a_warning(
+    lightyear, sweep_file, tmp_path
+):
+    file = sweep_file("[grid]\nrounds = [1, 2]")
+    assert (
+        "own --out" in lightyear("sweep", file, "method.name=balance", "--out", tmp_path / "a")[2]
+    )
+
+
+@pytest.mark.usefixtures("no_figures")
 def test_a_sweep_compiles_once_tunes_on_validation_skips_and_extends(
     lightyear, sweep_file, tmp_path
 ):

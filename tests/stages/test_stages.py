@@ -224,6 +224,26 @@ class Partial(Attack):
         return attacker.model["params"]
 
 
+class Stateless(Stage):
+    def apply(self, key, state, messages, context):
+        return messages, 1.0
+
+
+class Averaged(Stage):
+    def apply(self, key, state, messages, context):
+        return messages.map_vectors(lambda updates: updates.mean(0)), state
+
+
+class TwoArguments(Attack):
+    def forge(self, key, own):
+        return own
+
+
+class NoLabels(Attack):
+    def poison(self, x, y, classes):
+        return x
+
+
 class Misspelt(Attack):
     def froge(self, attacker):
         return attacker.start
@@ -239,6 +259,10 @@ class Misspelt(Attack):
             "before it trains",
         ),
         ({"stages.a.name": Reshape}, r"must return \(messages, state\)"),
+        ({"stages.a.name": Stateless}, "like the one that init gives"),
+        ({"stages.a.name": Averaged}, r"returns \[n, parameters\]"),
+        ({"attack": {"name": TwoArguments, "clients": 1}}, r"forge must take \(self, attacker\)"),
+        ({"attack": {"name": NoLabels, "clients": 1}}, r"poison must return \(x, y\)"),
         ({"stages.a.name": Shift}, "Give it as attack.name"),
         ({"stages.a.name": Scale, "stages.a.facter": 2}, "Did you mean stages.a.factor"),
         ({"stages.a.name": Scale(), "stages.a.factor": 2}, "already built"),

@@ -231,6 +231,7 @@ def test_a_function_that_reads_a_changed_value_is_traced_and_identified_anew(tmp
         ("eval.metric", lambda logits, labels: logits.mean(), "leave the mean to us"),
         ("eval.metric", lambda logits, labels, real: labels, "must return one number"),
         ("eval.metric", lambda logits, labels: np.argmax(np.array(logits), 1), "jax.numpy"),
+        ("train.loss", "optax:softmax_cross_entropy", r"is given \(11, 10\) and \(11,\)"),
         ("eval.also", [lambda a, b: b, lambda a, b: -b], "have one name"),
         ("data.partition", lambda labels, n, rng: labels % n, "a list of 5 arrays"),
         ("data.partition", lambda labels, n, rng: [labels == k for k in range(n)], "whole numbers"),
