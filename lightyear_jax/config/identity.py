@@ -65,11 +65,8 @@ def code(config: Config) -> dict[str, str]:
     """A fingerprint of each part that is the user's own, such as `model` or `train.loss`."""
     found: dict[str, str] = {}
     for key, reference, part in config.own_parts:
-        one = (
-            fingerprints.of(part)
-            if reference == FROM_PYTHON
-            else plugins.fingerprint(reference, key)
-        )
+        is_passed = reference == FROM_PYTHON
+        one = fingerprints.of(part) if is_passed else plugins.fingerprint(reference, key)
         name = key.removesuffix(".name")
         found[name] = f"{found[name]} {one}" if name in found else one
     return found

@@ -133,11 +133,9 @@ class Config:
 
     def _sections(self) -> dict[str, Any]:
         """By the prefix of their keys, in the order of a stored config."""
-        first = ("data", "model", "train", "topology", "attack")
-        last = ("method", "compute", "eval", "checkpoint")
-        tables = (
-            {n: getattr(self, n) for n in first} | self.stages | {n: getattr(self, n) for n in last}
-        )
+        tables = {n: getattr(self, n) for n in ("data", "model", "train", "topology", "attack")}
+        tables |= self.stages
+        tables |= {n: getattr(self, n) for n in ("method", "compute", "eval", "checkpoint")}
         return {"": self.run} | {f"{name}.": table for name, table in tables.items()}
 
 

@@ -1,1 +1,1 @@
-"""What travels between clients: topologies, attacks, compression and bytes sent."""
+"""What travels between clients: topologies, compression and bytes sent."""

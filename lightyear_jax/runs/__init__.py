@@ -1,1 +1,1 @@
-"""Configs, the runner, checkpoints, sweeps and reports: the only code that writes results."""
+"""Preparing, running, saving and reopening experiments and sweeps."""

@@ -71,11 +71,8 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
     ordered = {job.name or str(job.cell): job for job in jobs}
     for job in jobs:
         name = job.name or str(job.cell)
-        config = job.cell.config
-        if (
-            config.traits.uses_total_rounds
-            and config.run.rounds != ordered[name].cell.config.run.rounds
-        ):
+        config, other = job.cell.config, ordered[name].cell.config
+        if config.traits.uses_total_rounds and config.run.rounds != other.run.rounds:
             warn(
                 f"{config.method.name}'s schedule depends on the total number of rounds, and cells "
                 "that differ only in that share the longest run. Give each length its own --out."

@@ -36,10 +36,8 @@ def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[i
         )
         return metrics.score(metric, lambda x: logits, samples)
 
-    if (
-        isinstance(own := train.schedule, Own)
-        and _traced("train.schedule", own, trainer.learning_rate, 0).shape
-    ):
+    own = train.schedule
+    if isinstance(own, Own) and _traced("train.schedule", own, trainer.learning_rate, 0).shape:
         raise InputError(f"train.schedule: {own} must give one learning rate a round.")
     optimizers.check(train.optimizer, jax.eval_shape(trees.floats, model.shapes["params"]))
     if isinstance(loss := train.loss, Own):

@@ -8,6 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.special import softmax
 
 from lightyear_jax import InputError
+from lightyear_jax.methods.rounds.turn import Turn
 from tests.helpers import NormalisedCNN, assert_close, discs, flat, run_tiny
 from tests.methods import toy as plain
 from tests.methods.toy import CLIENTS, CUTS, KEY, ROUNDS, Toy
@@ -81,8 +82,8 @@ def test_momentum_is_averaged_and_counted():
 def test_batching_and_subsampling_use_disjoint_parts_of_half_the_data():
     toy = Toy("ntk_dfl", LINE | {"method.batches": 2, "method.subsample": 2}, train={})
     used = -(-toy.sizes // 2)
-    clients = (toy.federation.axis, toy.federation.ids, toy.federation.train)
-    orders = [np.asarray(toy.method.pool(KEY, t, *clients).orders) for t in range(ROUNDS)]
+    turns = [Turn(KEY, t, toy.federation, toy.federation.ids) for t in range(ROUNDS)]
+    orders = [np.asarray(toy.method.pool(turn, toy.federation.train).orders) for turn in turns]
     assert sorted(orders[0][0, : toy.sizes[0]]) == list(range(toy.sizes[0]))
     assert (orders[0] != orders[1]).any()
 

@@ -58,11 +58,8 @@ class NtkDflRound(KernelRound[NtkDfl]):
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         assert federation.graph is not None
-        rule, own, turn = (
-            self.rule,
-            state.per_client,
-            Turn(key, state.round, federation, federation.ids),
-        )
+        rule, own = self.rule, state.per_client
+        turn = Turn(key, state.round, federation, federation.ids)
         start, velocity = trees.floats(own["model"]["params"]), own["velocity"]
         messages = turn.messages({"params": start}, {"params": own["start"]})
         messages, state = self.staged(SENDING, turn, state, messages)

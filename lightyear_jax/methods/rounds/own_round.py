@@ -67,12 +67,9 @@ class OwnMethod:
         return self
 
     def bind(self, facts: RunFacts) -> "OwnRound":
-        supplied = {name: getattr(facts, name) for name in self.awaited}
-        method = (
-            plugins.call(self.source, supplied | self.arguments, "method")
-            if supplied
-            else self.source
-        )
+        method = self.source
+        if supplied := {name: getattr(facts, name) for name in self.awaited}:
+            method = plugins.call(self.source, supplied | self.arguments, "method")
         if not is_method(method):
             raise InputError(
                 f"{self} gives {type(method).__name__}. Return one with {', '.join(PROTOCOL)}."

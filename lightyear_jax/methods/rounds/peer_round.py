@@ -201,19 +201,15 @@ class PeerRound(Round[PeerRule]):
             client = self.rule.train(client)
             return client.model, {name: getattr(client, name) for name in own}
 
-        rule, axis, turn = (
-            self.rule,
-            federation.axis,
-            Turn(key, state.round, federation, federation.ids),
-        )
+        rule, axis = self.rule, federation.axis
+        turn = Turn(key, state.round, federation, federation.ids)
         own = {name: state.per_client[name] for name in ("model", "optimizer", "memory")}
         outgoing, trained = self.trained(train, turn, own)
         if federation.graph is None:
             return state.advanced(trained), {"bytes_sent": Traffic.of([(0, 0)])}
 
-        outgoing = (
-            outgoing if self.pipeline.attack.poisons_data else trained["model"]
-        )  # a stack less
+        if not self.pipeline.attack.poisons_data:
+            outgoing = trained["model"]  # one stack less
         before, after = rule.shared_floats(own["model"]), rule.shared_floats(outgoing)
         messages = turn.messages(rule.outgoing(before, after), before)
         messages, state = self.staged(["privatise", "attack"], turn, state, messages)

@@ -121,9 +121,8 @@ class ServerRound(Round[ServerRule]):
             return client.model, ({"model": local, "memory": client.memory}, client.report)
 
         turn = Turn.of_cohort(key, state.round, federation, self.clients_at_once)
-        own, server = (
-            {n: part[n] for n in ("model", "memory")} for part in (state.per_client, state.shared)
-        )
+        own = {name: state.per_client[name] for name in ("model", "memory")}
+        server = {name: state.shared[name] for name in own}
         trained, (kept, reports) = self.trained(train, turn, own, server)
 
         ids, start = turn.ids, trees.floats(server["model"])

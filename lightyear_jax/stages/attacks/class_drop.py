@@ -32,10 +32,8 @@ class ClassDrop(Attack):
             is_bias = trees.path_name(path) == _bias(attacker.network)
             return leaf.at[self.target].set(-1e4) if is_bias else leaf
 
-        return {
-            **attacker.model,
-            "params": jax.tree.map_with_path(lowered, attacker.model["params"]),
-        }
+        params = jax.tree.map_with_path(lowered, attacker.model["params"])
+        return attacker.model | {"params": params}
 
     def measure(self, predict: Predict, samples: Samples) -> Array:
         return targeted.rate(predict, samples, self.target, members=True)

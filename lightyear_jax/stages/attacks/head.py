@@ -22,7 +22,4 @@ class Head(Attack):
             is_final = trees.path_name(path) in attacker.network.final_parameters
             return self.scale * leaf if is_final else leaf
 
-        return {
-            **attacker.model,
-            "params": jax.tree.map_with_path(scaled, attacker.model["params"]),
-        }
+        return attacker.model | {"params": jax.tree.map_with_path(scaled, attacker.model["params"])}
