@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/mypy
 
 test: install
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-slow: install .venv-torch/installed
 	XLA_FLAGS= $(BIN)/pytest -m slow $(ARGS)

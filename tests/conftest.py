@@ -1,6 +1,7 @@
 """The environment, which must be set before JAX starts, and fixtures that many tests share."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ _QUICK_COMPILER = [
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_cpu_use_fusion_emitters=false" if metadata.version("jaxlib").startswith("0.10.") else "",
 ]
+gc.set_threshold(100_000)  # tracing makes many small objects, and few cycles
 os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILER))
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit all of this
     _scratch = Path(tempfile.mkdtemp(prefix="lightyear-tests-"))

@@ -3,8 +3,10 @@
 import itertools
 
 import numpy as np
+import optax
 import pytest
 
+from lightyear_jax.stages import Attack, option
 from tests.helpers import flat, run_tiny
 
 ROBUST = [
@@ -12,6 +14,15 @@ ROBUST = [
     *("krum", "afa", "asmr", "cfl", "median", "trimmed_mean", "fedvg"),
 ]
 SETTINGS = {"attack.name": "nan", "attack.clients": [2], "train.lr": 0.01, "train.epochs": 3}
+
+
+class Constant(Attack):
+    """As the attack `nan`, but one compiled round serves every value."""
+
+    value: float = option(0.0, "what to send")
+
+    def forge(self, attacker):
+        return optax.tree.full_like(attacker.model, self.value)
 
 
 def runs(settings):
@@ -27,7 +38,8 @@ def runs(settings):
     ids=lambda settings: settings["method.name"],
 )
 def test_a_robust_rule_stays_finite_and_learns(settings):
-    for result in runs(settings):
+    for value in (np.nan, np.inf, 1e30):
+        result = run_tiny(SETTINGS | settings, attack=Constant(value=value))
         assert result.summary["status"] == "done"
         assert np.isfinite(flat(result.models)).all()
         assert result.summary["honest_mean"] > max(0.45, result.metrics[0]["honest_mean"])
