@@ -26,7 +26,7 @@ class Case(NamedTuple):
         return {32: 8, 96: 6, 64: 4}[self.side]
 
     @property
-    def dotted_keys(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """A client a core, each with four batches of validation images and four of test images."""
         batch = BATCHES[self.side]
         return {

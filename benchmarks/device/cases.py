@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-DottedKeys = dict[str, Any]
+Settings = dict[str, Any]
 
 
 class Case(NamedTuple):
@@ -15,27 +15,27 @@ class Case(NamedTuple):
       rounds: how many rounds are timed together.
     """
 
-    settings: DottedKeys
-    small: DottedKeys
+    settings: Settings
+    small: Settings
     twin: str = ""
     chunks: tuple[int, ...] = ()
     rounds: int = 5
 
-    def sized(self, small: bool) -> DottedKeys:
+    def sized(self, small: bool) -> Settings:
         return self.settings | (self.small if small else {})
 
 
-def _clients(count: int, train: int, validation: int = 0) -> DottedKeys:
+def _clients(count: int, train: int, validation: int = 0) -> Settings:
     sizes = {"data.samples_per_client": train + validation, "data.split": [train, validation, 0]}
     return {"data.clients": count, **sizes}
 
 
-def _sgd(lr: float, batch: int, epochs: int = 1) -> DottedKeys:
+def _sgd(lr: float, batch: int, epochs: int = 1) -> Settings:
     options = {"optimizer": "sgd", "lr": lr, "batch_size": batch, "epochs": epochs}
     return {f"train.{key}": value for key, value in options.items()}
 
 
-def _cohort(method: str, size: int) -> DottedKeys:
+def _cohort(method: str, size: int) -> Settings:
     return {"method.name": method, "method.clients_per_round": size}
 
 

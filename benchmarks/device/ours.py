@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.device.cases import CASES, TIMED, DottedKeys
+from benchmarks.device.cases import CASES, TIMED, Settings
 from benchmarks.harness import Figures, seconds, steady
 from benchmarks.rounds import batch_orders
 from lightyear_jax import build
@@ -86,7 +86,7 @@ def _timed(name: str, small: bool, chunk: int | None) -> Figures:
     return {"chunk": width, "compile": compile_seconds, "steady": steady(whole_run) / rounds}
 
 
-def _programs(settings: DottedKeys) -> Programs:
+def _programs(settings: Settings) -> Programs:
     count = settings["data.clients"] * settings.get("data.samples_per_client", 100)
     data = _images(count, settings.get("data.size", 28), settings.get("data.channels", 1))
     return Programs(*build(_ONE_DEVICE | settings, data=data), seed=0)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import torch_models
-from benchmarks.device.cases import TIMED, DottedKeys
+from benchmarks.device.cases import TIMED, Settings
 from benchmarks.harness import Figures, steady
 
 Weights = dict[str, Tensor]
@@ -22,9 +22,7 @@ Weights = dict[str, Tensor]
 class Round:
     """A first round, on the arrays that our side saved. Each method returns the new weights."""
 
-    def __init__(
-        self, twin: str, settings: DottedKeys, file: Path, device: str, vmap: bool
-    ) -> None:
+    def __init__(self, twin: str, settings: Settings, file: Path, device: str, vmap: bool) -> None:
         arrays = {name: torch.from_numpy(a).to(device) for name, a in np.load(file).items()}
         vars(self).update(arrays)
         self.start = _weights(arrays, "start", 0)
