@@ -122,7 +122,7 @@ class ClientAxis:
     def put(self, stack: Tree, rows: Array | slice, new: Tree) -> Tree:
         """A padded `stack` with `new` in its `rows`. A slice stands for all the real ones."""
         if isinstance(rows, slice):
-            return self.pad(new) if rows.stop else new
+            return self.pad(new)
         return jax.tree.map(lambda whole, part: whole.at[rows].set(part), stack, new)
 
     def fold_neighbours(

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from lightyear_jax.host import fingerprints
 
 FROM_PYTHON = "<passed from Python>"
 _user_files: set[str] = set()
+_first_seen: dict[int, tuple[Any, str]] = {}  # holding an object keeps its id its own
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,10 @@ class Own:
             return cls(value, function, (id(function), ""))
         return cls(FROM_PYTHON, value, (id(value), fingerprints.of(value)))
 
-    @property
-    def name(self) -> str:
+    def __str__(self) -> str:
         function = self.function.func if isinstance(self.function, partial) else self.function
         written = self.reference.partition(".py:")[2] or getattr(function, "__name__", "own")
         return re.sub(r"\W", "", written)
-
-    def __str__(self) -> str:
-        return self.name
 
 
 def is_reference(name: str) -> bool:
@@ -70,13 +67,10 @@ def load(reference: str, key: str) -> Any:
 
 def fingerprint(reference: str, key: str) -> str:
     """Of the code as it was first loaded. What it later writes into its globals is no edit."""
-    where, _, name = reference.rpartition(":")
-    return _first_fingerprint(_module(where, key), name, id(load(reference, key)))
-
-
-@cache
-def _first_fingerprint(module: types.ModuleType, name: str, version: int) -> str:
-    return fingerprints.of(getattr(module, name))
+    thing = load(reference, key)
+    if id(thing) not in _first_seen:
+        _first_seen[id(thing)] = thing, fingerprints.of(thing)
+    return _first_seen[id(thing)][1]
 
 
 def source_file(reference: str, key: str) -> Path:

@@ -69,7 +69,7 @@ def report(
     for name, content in contents.items():
         files.write_atomically(folder / name, content)
 
-    from lightyear_jax.report.figures import Figures
+    from lightyear_jax.report.figures import Figures  # Matplotlib is slow to import
 
     figures = Figures(groups, layout, metric, best, meaning(metric)).write(folder / "figures")
     print(f"Tables: {folder / 'table'}.md, .tex and .csv. Every number: {folder / 'tidy.csv'}.")

@@ -142,8 +142,8 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     with plugins.blame_user_code():
         rule = config.method.part.resolve(facts)
         method = rule.bind(facts)
-    shared, traits = None, Traits.of(rule)
-    if traits.needs_shared_validation:
+    shared = None
+    if Traits.of(rule).needs_shared_validation:
         shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
         facts = replace(facts, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
@@ -163,7 +163,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         config.train.class_weights,
         config.train.batch_size,
     )
-    arrays, footprint = placement.plan(config.compute, offered, method, traits, facts, arrays_on)
+    arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
     read = shared and (*shared, placement.side_by_side(method, arrays.axis))
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
     return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)

@@ -19,7 +19,7 @@ from lightyear_jax.data.splits import RAM_BYTES_A_CLIENT
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.methods.rounds.rule import RunFacts, Traits
+from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.runs import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
@@ -45,7 +45,6 @@ def plan(
     compute: ComputeOptions,
     offered: Sequence[Any],
     method: Round[Any],
-    traits: Traits,
     facts: RunFacts,
     arrays_on: Callable[[ClientAxis], ClientArrays],
 ) -> tuple[ClientArrays, Footprint]:
@@ -55,9 +54,7 @@ def plan(
         mesh = Mesh(np.array(offered[:count]), (AXIS,))
         own = dataclasses.replace(facts, budget=devices.byte_budget(compute, offered[:count]))
         arrays = arrays_on(ClientAxis(mesh, lockstep=not devices.on_cpu(compute)))
-        return _plan_bytes(
-            method, traits, own, _listed_if_large(method, own, arrays), compute.chunk
-        )
+        return _plan_bytes(method, own, _listed_if_large(method, own, arrays), compute.chunk)
 
     clients = method.clients_at_once
     *more, fewest = devices.counts_to_try(compute, len(offered), clients)
@@ -92,12 +89,12 @@ def _listed_if_large(method: Round[Any], facts: RunFacts, arrays: ClientArrays) 
 
 
 def _plan_bytes(
-    method: Round[Any], traits: Traits, facts: RunFacts, arrays: ClientArrays, chunk: int | None
+    method: Round[Any], facts: RunFacts, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
     """How many clients and images a device works on at once, and the memory that it then takes."""
     axis, dataset, model = arrays.axis, arrays.dataset, facts.trainer.model
     state = state_shapes(method, axis)
-    needs = round_bytes.of_round(method, traits, facts, arrays, state)
+    needs = round_bytes.of_round(method, facts, arrays, state)
     local = axis.padded(facts.clients) // axis.mesh.size
     room = (facts.budget - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:

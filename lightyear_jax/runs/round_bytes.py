@@ -34,9 +34,7 @@ class RoundBytes(NamedTuple):
         return self.resting + max(results + working, self.combining)
 
 
-def of_round(
-    method: Round[Any], traits: Traits, facts: RunFacts, arrays: ClientArrays, state: State
-) -> RoundBytes:
+def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: State) -> RoundBytes:
     axis, dataset = arrays.axis, arrays.dataset
     count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
     clients = axis.padded(method.clients_at_once) // count
@@ -46,6 +44,6 @@ def of_round(
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
     is_staged = facts.pipeline.at() or facts.pipeline.attack.poisons_data
-    copies = traits.copies_a_client * method.clients_at_once * (1.5 if is_staged else 1)
-    combining = clients * kept + int(copies * weights / count)
+    each = Traits.of(method.rule).copies_a_client * (1.5 if is_staged else 1)
+    combining = clients * kept + int(each * method.clients_at_once * weights / count)
     return RoundBytes(resting, kept + weights, method.training_bytes(facts), combining, clients)

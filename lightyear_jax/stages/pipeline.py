@@ -42,6 +42,13 @@ class Pipeline(struct.PyTreeNode):
             if stage.reads_updates or not of_updates:
                 raise InputError(f"[{name}] {type(stage).__name__} has no meaning here: {reason}")
 
+    def refuse_poison(self, reason: str) -> None:
+        if self.attack.poisons_data:
+            raise InputError(f"[attack] has no meaning here: {reason}")
+
+    def refuse_server_stages(self) -> None:
+        self.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])
+
     def init(
         self, key: Array, shapes: Variables, ids: Array, axis: ClientAxis
     ) -> tuple[States, States]:
@@ -50,7 +57,9 @@ class Pipeline(struct.PyTreeNode):
         for name, stage in self.at().items():
 
             def first(key: Array, stage: Stage = stage) -> Tree:
-                return jax.tree.map(jnp.asarray, stage.init(key, trees.zeros_like(shapes)))
+                return jax.tree.map(
+                    jnp.asarray, stage.init(key, trees.floats(trees.zeros_like(shapes)))
+                )
 
             if stage.state_per_client:
                 own[name] = axis.map(first, keys.per_client(keys.derive(key, f"{name} state"), ids))

@@ -52,8 +52,6 @@ def full() -> Dataset:
 
 
 def _locate(name: str, checksum: str) -> Path:
-    import pooch  # slow to import
-
     folder = machine.cache_folder() / "fashion_mnist"
     url = f"{os.environ.get('LIGHTYEAR_FASHION_MNIST_URL', MIRROR).rstrip('/')}/{name}"
     on_disk = [Path(url2pathname(urlsplit(url).path))] if url.startswith("file:") else []
@@ -63,6 +61,8 @@ def _locate(name: str, checksum: str) -> Path:
         warn(f"{path} fails its checksum, so it is not used.")
     remedy = f"Install Debian's dataset-fashion-mnist, or put the file in {folder}."
     (folder / name).unlink(missing_ok=True)
+    import pooch  # slow to import
+
     pooch.get_logger().setLevel("WARNING")
     try:
         pooch.retrieve(url, None, name, folder)

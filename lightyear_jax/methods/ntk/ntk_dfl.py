@@ -35,7 +35,7 @@ class NtkDfl(NtkRule):
         return facts.degree + 1
 
     def resolve(self, facts: RunFacts) -> Self:
-        facts.pipeline.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])
+        facts.pipeline.refuse_server_stages()
         if not self.average:
             facts.pipeline.refuse(
                 "with method.average = false, weights that are sent reach no one. "

@@ -1,7 +1,7 @@
 """Averaging with every neighbour."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,12 +13,21 @@ from lightyear_jax.network.compression import quantised
 from lightyear_jax.network.traffic import payload
 
 
+def bits_option() -> Any:
+    return option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
+
+
+def in_bits(sent: Tree, bits: int | None, axis: ClientAxis) -> Tree:
+    """A stack of messages, each quantised on its own."""
+    return sent if bits is None else axis.map(partial(quantised, bits=bits), sent)
+
+
 class Gossip(PeerRule):
     """A rule that accepts every neighbour, and may quantise what it sends."""
 
     selective = False
 
-    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
+    bits: int | None = bits_option()
     weighting: Literal["uniform", "size", "metropolis"] = option(
         "uniform", "weights of the average"
     )
@@ -31,7 +40,7 @@ class Gossip(PeerRule):
         return theirs / jnp.maximum(own + theirs.sum(), 1)
 
     def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
-        return sent if self.bits is None else axis.map(partial(quantised, bits=self.bits), sent)
+        return in_bits(sent, self.bits, axis)
 
     def message_bytes(self, shared: Variables) -> int:
         return payload(shared, self.bits)

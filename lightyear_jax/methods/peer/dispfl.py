@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -15,8 +14,9 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Client, PeerRule, option
+from lightyear_jax.methods.parts.gossip import bits_option, in_bits
 from lightyear_jax.methods.rounds.peer_round import Gathering
-from lightyear_jax.network.compression import kth_largest, quantised, sparse_bits
+from lightyear_jax.network.compression import kth_largest, sparse_bits
 from lightyear_jax.network.traffic import payload
 
 
@@ -33,7 +33,7 @@ class DisPfl(PeerRule):
     uses_total_rounds = True
     selective = False
 
-    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
+    bits: int | None = bits_option()
     density: float = option(0.5, "share of the weights that a mask keeps", traced=False, gt=0, le=1)
     prune: float = option(
         0.5, "share of a mask that moves in round 0; then by a cosine", ge=0, le=1
@@ -92,7 +92,7 @@ class DisPfl(PeerRule):
         return dict(trees.merge({"params": _ratio(trees.floats(model["params"]), holders)}, model))
 
     def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
-        return sent if self.bits is None else axis.map(partial(quantised, bits=self.bits), sent)
+        return in_bits(sent, self.bits, axis)
 
     def message_bytes(self, shared: Variables) -> int:
         tensors = [leaf for leaf in jax.tree.leaves(shared["params"]) if payload(leaf)]

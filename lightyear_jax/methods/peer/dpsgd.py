@@ -29,8 +29,7 @@ class DPsgd(Gossip):
             "on updates has nothing to act on. Set method.form = epoch, or attack weights."
         )
         facts.pipeline.refuse(reason, of_updates=True)
-        if facts.pipeline.attack.poisons_data:
-            raise InputError(f"[attack] has no meaning here: {reason}")
+        facts.pipeline.refuse_poison(reason)
         if facts.trainer.options.epochs != 1:
             raise InputError("The original D-PSGD takes one minibatch a round. Unset train.epochs.")
         return self

@@ -170,9 +170,8 @@ class KernelRound(Round[R]):
 
     def pool(self, turn: Turn, train: Samples) -> Pool:
         """`train` is the stack of the turn's clients' splits."""
-        seeds = keys.per_client(keys.derive(turn.key, "samples", turn.round), turn.ids)
         shuffle = partial(keys.shuffled, capacity=train.capacity)
-        return Pool(train, turn.federation.axis.map(shuffle, seeds, train.size))
+        return Pool(train, turn.federation.axis.map(shuffle, turn.seeds("samples"), train.size))
 
     def gather(self, pool: Pool, members: Members, fetch: Callable[..., Tree]) -> Tree:
         """[parts, N] images and labels, and the member that each came from: -1 for padding.

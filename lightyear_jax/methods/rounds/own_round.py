@@ -62,8 +62,8 @@ class OwnMethod:
     def resolve(self, facts: RunFacts) -> "OwnMethod":
         remedy = "a whole method decides what is sent. Write a PeerRule or a ServerRule instead."
         facts.pipeline.refuse(remedy)
-        if facts.pipeline.attack.poisons_data and facts.attackers:
-            raise InputError(f"[attack] has no meaning here: {remedy}")
+        if facts.attackers:
+            facts.pipeline.refuse_poison(remedy)
         return self
 
     def bind(self, facts: RunFacts) -> "OwnRound":
@@ -99,10 +99,7 @@ class OwnRound(Round[Callable[[], Any]]):
 
     def planned_state(self, hollow: Federation) -> State:
         """Only the models are known: its `init` may read the data."""
-        models = jax.eval_shape(
-            lambda one: trees.repeat(one, len(hollow.ids)), self.trainer.model.shapes
-        )
-        return State(jnp.zeros((), jnp.int32), {"model": models}, {})
+        return State(jnp.zeros((), jnp.int32), {"model": self._stack_of(len(hollow.ids))}, {})
 
     def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         return self._packed(self.rule().init(key, federation), federation)
@@ -122,12 +119,14 @@ class OwnRound(Round[Callable[[], Any]]):
             chex.assert_trees_all_equal_shapes(model, self.trainer.model.shapes)
         return dict(model)
 
+    def _stack_of(self, rows: int) -> Tree:
+        return jax.eval_shape(lambda one: trees.repeat(one, rows), self.trainer.model.shapes)
+
     def _packed(self, own: Tree, federation: Federation) -> tuple[Parts, Parts]:
         own = jax.tree.map(jnp.asarray, own)
-        models, shapes = self.rule().client_models(own), self.trainer.model.shapes
+        models = self.rule().client_models(own)
         with refusing("client_models must return a stack of the config's model, a row a client."):
-            wanted = jax.eval_shape(lambda one: trees.repeat(one, self.clients), shapes)
-            chex.assert_trees_all_equal_shapes(models, wanted)
+            chex.assert_trees_all_equal_shapes(models, self._stack_of(self.clients))
         per_client = {"model": federation.axis.pad(models)}
         if not isinstance(own, State):
             return per_client, {"own": own}

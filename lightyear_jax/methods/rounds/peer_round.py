@@ -177,7 +177,7 @@ class PeerRule(Options):
         return self
 
     def bind(self, facts: RunFacts) -> "PeerRound":
-        facts.pipeline.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])
+        facts.pipeline.refuse_server_stages()
         return PeerRound.of(self, facts)
 
 

@@ -55,8 +55,7 @@ class Round(Method, Generic[R]):
 
     def init(self, key: Array, federation: Federation) -> State:
         per_client, shared = self.first_state(key, federation)
-        floats = jax.eval_shape(trees.floats, self.message)
-        own, common = self.pipeline.init(key, floats, federation.ids, federation.axis)
+        own, common = self.pipeline.init(key, self.message, federation.ids, federation.axis)
         return State(jnp.zeros((), jnp.int32), per_client | own, shared | common)
 
     def trained(
@@ -68,7 +67,7 @@ class Round(Method, Generic[R]):
         an attack on data, attackers train a second time for the model that they send.
         """
         federation, attack = turn.federation, self.pipeline.attack
-        seeds = keys.per_client(keys.derive(turn.key, "train", turn.round), turn.ids)
+        seeds = turn.seeds("train")
         stacks = (of_clients(federation.train, turn.rows), seeds, trees.take(own, turn.rows))
         each = partial(map_clients, federation.axis, shared=shared)
         models, rest = each(partial(train, self.trainer), *stacks)

@@ -39,6 +39,9 @@ class Turn(NamedTuple):
     def honest(self) -> Array:
         return (self.ids < self.federation.clients) & ~self.attackers
 
+    def seeds(self, purpose: str) -> Array:
+        return keys.per_client(keys.derive(self.key, purpose, self.round), self.ids)
+
     def messages(self, models: Tree, starts: Tree) -> Messages:
         sizes = self.federation.train.size[self.rows]
         return Messages(models, starts, self.ids, sizes, self.ids < self.federation.clients)
