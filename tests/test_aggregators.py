@@ -67,19 +67,30 @@ def test_numpy(seed):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_broken_rows_count_as_masked_ones(name):
-    x, sound = cloud(0), np.arange(12) > 1
-    broken = x.copy()
-    broken[0, 3], broken[1] = np.nan, -np.inf
-    found, wanted = jax.vmap(lambda x, mask: RULES[name](x, mask=mask))(
-        np.stack([broken, x]), np.stack([sound | True, sound])
-    )
+def test_a_masked_row_is_as_if_not_given(name):
+    x = np.concatenate([100 * cloud(1)[:3], cloud(0)])
+    found = RULES[name](x, mask=np.arange(15) > 2)
+    assert_close(found[3:] if found.ndim == 2 else found, RULES[name](x[3:]), 1e-6)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_broken_row_is_left_out_and_counts_as_an_attacker(name):
+    x = cloud(0)
+    broken, far = x.copy(), x.copy()
+    broken[0, 3], broken[1], far[:2] = np.nan, -np.inf, [[1e6], [-1e6]]
+    found, wanted = jax.vmap(RULES[name])(np.stack([broken, far]))
+    if name in ("trimmed_mean", "geometric_median", "centered_clipping"):  # which ignore n
+        wanted = RULES[name](x[2:])
     if found.ndim == 2:
         np.testing.assert_array_equal(found[:2], broken[:2])
         found, wanted = found[2:], wanted[2:]
-    assert_close(found, wanted, 0)
-    assert (np.abs(found) <= np.abs(x[2:]).max(0)).all()
-    assert np.any(found)
+    assert_close(found, wanted, 1e-6)
+
+
+def test_f_falls_to_what_the_rows_under_a_mask_allow():
+    x = cloud(0)
+    found = aggregators.multi_krum(x, 4, mask=np.arange(12) < 5)
+    assert_close(found, aggregators.multi_krum(x[:5], 1), 1e-6)
 
 
 @pytest.mark.parametrize(

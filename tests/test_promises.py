@@ -25,9 +25,12 @@ MACHINERY = {
     *("axis", "bind", "cohort_size", "combine", "encode", "model_parts"),
     *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer"),
     *("poisoners", "attack_start", "updated", "scorer_runs_model"),
-    *("after_first_layer", "forges", "poisons_data"),
+    *("after_first_layer", "forges", "poisons_data", "tailors", "tailored", "persists"),
+    *("trusting_weights", "with_own_work", "vectors"),
 }
 OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}
+OWN_MACHINERY["Trainer"].add("losses")
+OWN_MACHINERY["Cohort"] = {"start"}
 
 
 def arguments(function):

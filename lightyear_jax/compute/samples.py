@@ -11,7 +11,7 @@ from jax import Array, lax
 from lightyear_jax.compute.groups import Profile
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.rows import chunk_for, map_rows
-from lightyear_jax.core import trees
+from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, along_rows
 
 
@@ -88,6 +88,11 @@ class Samples(struct.PyTreeNode):
     def head(self, count: int) -> "Samples":
         """The first `count` rows at most."""
         return self.replace(x=self.x[:count], y=self.y[:count], size=jnp.minimum(self.size, count))
+
+    def drawn(self, key: Array, count: int) -> "Samples":
+        """At most `count` of the real rows, at random."""
+        rows = keys.shuffled(key, self.size, self.capacity)[:count]
+        return self.replace(x=self.x[rows], y=self.y[rows]).head(count)
 
 
 class Listing(struct.PyTreeNode):

@@ -88,7 +88,7 @@ def attack(table: Table) -> Choice[AttackChoice, Attack]:
     if not (is_none or (isinstance(part, Attack) and (part.forges or part.poisons_data))):
         raise InputError(
             f"The attack is {type(part).__name__}. Give an Attack, from lightyear_jax.stages, "
-            "that defines forge or poison."
+            "that defines forge, tailor or poison."
         )
     if not is_none and "clients" not in table:
         raise InputError(

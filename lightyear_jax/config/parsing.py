@@ -29,6 +29,7 @@ from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import create
 from lightyear_jax.network.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.stages import Stage
+from lightyear_jax.stages.defence import Defence
 from lightyear_jax.training import optimizers
 from lightyear_jax.training.options import TrainOptions
 
@@ -38,6 +39,7 @@ SECTIONS: dict[str, type[Options]] = {
     "train": TrainOptions,
     "topology": TopologyOptions,
     "attack": AttackChoice,
+    "defence": Defence,
     "method": MethodChoice,
     "compute": ComputeOptions,
     "eval": EvalOptions,
@@ -87,6 +89,7 @@ def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: A
         topology=_topology(tables["topology"]),
         attack=choices.attack(tables["attack"]),
         stages=dict(_stage(label, table) for label, table in staged.items()),
+        defence=_defence(tables["defence"]),
         method=rule,
         compute=options.parse(ComputeOptions, tables["compute"], "compute"),
         eval=_eval(tables["eval"]),
@@ -142,6 +145,11 @@ def _train(table: Mapping[str, Any]) -> TrainOptions:
     return train.replace(
         proximal=train.proximal or None, label_smoothing=train.label_smoothing or None
     )
+
+
+def _defence(table: Mapping[str, Any]) -> Defence:
+    defence = options.parse(Defence, table, "defence")
+    return defence.replace(before=defence.steps)
 
 
 def _eval(table: Mapping[str, Any]) -> EvalOptions:

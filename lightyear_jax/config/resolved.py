@@ -26,6 +26,7 @@ from lightyear_jax.host.plugins import FROM_PYTHON, Own
 from lightyear_jax.methods.rounds.rule import Rule, Traits
 from lightyear_jax.network.topology import TopologyOptions
 from lightyear_jax.stages import Attack, Stage
+from lightyear_jax.stages.defence import Defence
 from lightyear_jax.training.options import TrainOptions
 
 _PLACE_IN_CLUSTER = {
@@ -52,6 +53,7 @@ class Config:
     topology: TopologyOptions
     attack: Choice[AttackChoice, Attack]
     stages: dict[str, Choice[StageChoice, Stage]]
+    defence: Defence
     method: Choice[MethodChoice, Rule]
     compute: ComputeOptions
     eval: EvalOptions
@@ -78,6 +80,7 @@ class Config:
             "topology": topology,
             "method": traits.unused,
             "attack": self.attack.part.unused,
+            "defence": self.defence.unused | (set() if self.defence.steps else {"before"}),
             **{name: stage.part.unused for name, stage in self.stages.items()},
         }
         return {f"{section}.{key}" for section, keys in unused.items() for key in keys}
@@ -119,7 +122,7 @@ class Config:
         return {key: written(value) for key, value in self._in_effect().items()}
 
     def warn_of_ignored(self) -> None:
-        if keys := sorted(self.given & self.ignored):
+        if keys := sorted(self.given & self.ignored - {"defence.before"}):
             warn(
                 f"Ignored, as without effect on this run of {self.method.name}: {', '.join(keys)}."
             )
@@ -134,7 +137,7 @@ class Config:
     def _sections(self) -> dict[str, Any]:
         """By the prefix of their keys, in the order of a stored config."""
         tables = {n: getattr(self, n) for n in ("data", "model", "train", "topology", "attack")}
-        tables |= self.stages
+        tables |= {**self.stages, "defence": self.defence}
         tables |= {n: getattr(self, n) for n in ("method", "compute", "eval", "checkpoint")}
         return {"": self.run} | {f"{name}.": table for name, table in tables.items()}
 

@@ -60,6 +60,12 @@ def option(
     return struct.field(default=default, pytree_node=traced, metadata=metadata)
 
 
+def same_as(cls: type, name: str) -> Any:
+    """Declare an option just as `cls` does."""
+    field = declared(cls)[name]
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 def declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
     """The fields of `cls` that are config keys. Linen modules have others, which stay hidden."""
     fields = dataclasses.fields(cls)

@@ -18,7 +18,8 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_BUDGET, TangentKernel
 from lightyear_jax.models.adapter import Model, as_logits, products_in
-from lightyear_jax.models.anatomy import Anatomy, Linear
+from lightyear_jax.models.anatomy import Anatomy
+from lightyear_jax.models.linear import Linear
 
 Score = Literal["logits", "softmax", "full"]
 PIXELS = 32

@@ -21,7 +21,8 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.kernels.network_function import Network
-from lightyear_jax.models.anatomy import Anatomy, Linear
+from lightyear_jax.models.anatomy import Anatomy
+from lightyear_jax.models.linear import Linear
 
 DEFAULT_BUDGET = 2**30
 _MOST_FACTORED_POSITIONS = 16

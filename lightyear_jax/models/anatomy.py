@@ -1,9 +1,7 @@
 """Finds a network's layers in its traced program, whichever library built it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,55 +12,10 @@ from lightyear_jax.compute.rows import forward_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.models.linear import Linear, feature_axes
 
 # With the size unchanged these only rearrange an array, which no inner product can see.
 _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """A dense or convolution layer whose weight is used once: [positions, fan_in] @ weight + bias.
-
-    Attributes:
-      weight, bias: the names of its parameters.
-      eqn: its product in the program.
-      side: which of the product's two operands is the weight.
-      result: the program's variable for its result, after the bias.
-      is_output: whether the network returns this layer's result as it is.
-    """
-
-    weight: str
-    bias: str | None
-    eqn: Any
-    side: int
-    result: Any
-    is_output: bool
-
-    @property
-    def fan_out(self) -> int:
-        return _fan_out(self.eqn, self.side)
-
-    @property
-    def fan_in(self) -> int:
-        return int(self.eqn.invars[self.side].aval.size) // self.fan_out
-
-    @property
-    def positions(self) -> int:
-        return int(self.eqn.outvars[0].aval.size) // self.fan_out
-
-    def input_rows(self, operand: Array) -> Array:
-        """The product's other operand as [positions, fan_in], and a column of ones for a bias."""
-        if self.eqn.primitive is lax.dot_general_p:
-            contracted = self.eqn.params["dimension_numbers"][0][1 - self.side]
-            rows = _as_rows(operand, contracted)
-        else:
-            rows = _patches(operand, self.eqn)
-        rows = trees.floats(rows)
-        return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) if self.bias else rows
-
-    def output_rows(self, result: Array) -> Array:
-        """The product's result, or its cotangent, as [positions, fan_out]."""
-        return jnp.asarray(trees.floats(_as_rows(result, _feature_axes(self.eqn, self.side))))
 
 
 class Anatomy:
@@ -119,8 +72,13 @@ class Anatomy:
             side = int(eqn.invars[1] is var)
             bias, result = self._bias(eqn, side, operands)
             end = self._rearranged(result, by={"reshape", "squeeze", "convert_element_type"})
-            layers[id(eqn)] = Linear(name, bias, eqn, side, result, end in self._outputs)
+            moves = [self._rearrangements(self._leaves[one]) for one in (name, bias) if one]
+            layers[id(eqn)] = Linear(name, bias, eqn, side, result, end in self._outputs, moves)
         return list(layers.values())
+
+    def in_order(self, layers: Sequence[Linear]) -> list[Linear]:
+        """As the program runs them."""
+        return sorted(layers, key=lambda layer: self._order[id(layer.eqn)])
 
     def feeds_elementwise(self, layer: Linear, other: Linear) -> bool:
         """Whether `layer` reaches the output only by an activation function and then `other`."""
@@ -161,20 +119,27 @@ class Anatomy:
         return readers[0] if len(readers) == 1 and var not in self._outputs else None
 
     def _rearranged(self, var: Any, by: set[str] = _REARRANGING) -> Any:
-        """Follow `var` through rearrangements, for as long as nothing else reads it."""
+        """What `var` becomes by its rearrangements."""
+        moves = self._rearrangements(var, by)
+        return moves[-1].outvars[0] if moves else var
+
+    def _rearrangements(self, var: Any, by: set[str] = _REARRANGING) -> list[Any]:
+        """The equations that rearrange `var`, for as long as nothing else reads it."""
+        moves = []
         while (eqn := self._sole_reader(var)) is not None and eqn.primitive.name in by:
             result = eqn.outvars[0].aval
             if result.size != var.aval.size or not jnp.issubdtype(result.dtype, jnp.floating):
                 break
             var = eqn.outvars[0]
-        return var
+            moves.append(eqn)
+        return moves
 
     def _bias(self, eqn: Any, side: int, operands: dict[Any, str]) -> tuple[str | None, Any]:
         """The parameter added to each position of a product, if any, and the layer's result."""
         product = eqn.outvars[0]
         addition = self._sole_reader(product)
         if addition is not None and addition.primitive is lax.add_p:
-            features = _feature_axes(eqn, side)
+            features = feature_axes(eqn, side)
             shape = tuple(n if i in features else 1 for i, n in enumerate(product.aval.shape))
             for var in jaxprs.variables_in(addition.invars):
                 if var in operands and var.aval.shape == shape and self._sole_reader(var):
@@ -199,39 +164,3 @@ def _is_linear_in(eqn: Any, weight: Any) -> bool:
     if eqn.primitive is lax.conv_general_dilated_p and eqn.invars[1] is weight:
         return bool(eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1)
     return False
-
-
-def _feature_axes(eqn: Any, side: int) -> Sequence[int]:
-    """The axes of a product's result that come from its weight."""
-    if eqn.primitive is lax.conv_general_dilated_p:
-        return [eqn.params["dimension_numbers"].out_spec[1]]
-    free = eqn.invars[side].aval.ndim - len(eqn.params["dimension_numbers"][0][side])
-    rank = eqn.outvars[0].aval.ndim
-    return range(rank - free, rank) if side else range(free)
-
-
-def _fan_out(eqn: Any, side: int) -> int:
-    return int(math.prod(eqn.outvars[0].aval.shape[axis] for axis in _feature_axes(eqn, side)))
-
-
-def _as_rows(array: Array, column_axes: Sequence[int]) -> Array:
-    columns = math.prod(array.shape[axis] for axis in column_axes)
-    return jnp.moveaxis(array, list(column_axes), range(-len(column_axes), 0)).reshape(-1, columns)
-
-
-def _patches(image: Array, eqn: Any) -> Array:
-    """The window under each output position of a convolution: [positions, window × channels]."""
-    params = eqn.params
-    image_axes, window_axes, result_axes = params["dimension_numbers"]
-    image = image.transpose(image_axes[0], *image_axes[2:], image_axes[1])
-    padding = zip(params["padding"], params["lhs_dilation"], strict=True)
-    widths = [(0, 0, 0), *((*ends, gap - 1) for ends, gap in padding), (0, 0, 0)]
-    image = lax.pad(image, jnp.zeros((), image.dtype), widths)
-    window = [eqn.invars[1].aval.shape[axis] for axis in window_axes[2:]]
-    for axis, size in enumerate(window):
-        stride, gap = params["window_strides"][axis], params["rhs_dilation"][axis]
-        span = (eqn.outvars[0].aval.shape[result_axes[2 + axis]] - 1) * stride + 1
-        starts = range(0, size * gap, gap)
-        shifts = [lax.slice_in_dim(image, at, at + span, stride, axis + 1) for at in starts]
-        image = jnp.concatenate(shifts, axis=-1)
-    return lax.collapse(image, 0, image.ndim - 1)

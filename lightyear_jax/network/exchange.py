@@ -1,7 +1,7 @@
 """What neighbours sent: read one model at a time on a CPU, and all at once in lockstep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -37,6 +37,10 @@ class Exchange:
     @staticmethod
     def on(axis: ClientAxis, sent: Tree, neighbours: Array, mask: Array) -> "Exchange":
         return (_BatchedExchange if axis.lockstep else Exchange)(axis, sent, neighbours, mask)
+
+    def among(self, slots: Array) -> "Exchange":
+        """With nothing in the other slots."""
+        return replace(self, mask=self.mask & slots)
 
     def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
         """[clients, degree]: each client's score of sent[j] in the slots `among`, else NaN."""
@@ -113,6 +117,39 @@ class _BatchedExchange(Exchange):
             base = jax.tree.map(lambda leaf: trees.along_rows(base_weight, leaf) * leaf, base)
         weights = jnp.where(self.mask, weights, 0).astype(jnp.float32)
         return self.axis.fold_blocks(take_in, base, self.sent, self.neighbours, weights)
+
+
+@dataclass(frozen=True)
+class TailoredExchange(Exchange):
+    """In its `forged` slots, client i hears tailored_i. That is one more model a client.
+
+    Attributes:
+      plain: the exchange in the other slots.
+    """
+
+    plain: Exchange
+    tailored: Tree
+    forged: Array
+
+    @classmethod
+    def over(cls, exchange: Exchange, tailored: Tree, forged: Array) -> "TailoredExchange":
+        whole = (exchange.axis, exchange.sent, exchange.neighbours, exchange.mask)
+        return cls(*whole, exchange.among(~forged), tailored, forged & exchange.mask)
+
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
+        def score(samples: Samples, own: Tree, theirs: Tree) -> Array:
+            return jnp.asarray(scorer(samples, own)(theirs), jnp.float32)
+
+        asked = among & self.forged
+        only = (asked.any(1), samples.profile)
+        once = map_clients(self.axis, score, samples, own, self.tailored, only=only)
+        others = self.plain.scores(scorer, samples, own, among & ~self.forged)
+        return jnp.where(asked, once[:, None], others)
+
+    def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
+        total = self.plain.add(base, weights, base_weight)
+        weight = jnp.where(self.forged, weights, 0).sum(1).astype(jnp.float32)
+        return trees.where(weight != 0, jax.vmap(trees.add)(total, self.tailored, weight), total)
 
 
 def _by_product(total: Tree, block: Tree, rows: Array, weights: Array) -> Tree:

@@ -25,7 +25,7 @@ from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
 from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.methods.rounds.rule import RunFacts, Traits
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
 from lightyear_jax.models import catalogue, pretrained
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
@@ -128,9 +128,11 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         for stage in (config.attack.part, *stages.values()):
             trials.of_stage(stage, model, dataset.y.shape[1:])
         trials.of_own_functions(trainer, config.eval, dataset.y.shape[1:])
+        pipeline = Pipeline(config.attack.part, stages, config.defence)
+        pipeline = pipeline.resolve(roster_of(config.traits, clients, len(attackers)))
     facts = RunFacts(
         trainer=trainer,
-        pipeline=Pipeline(config.attack.part, stages),
+        pipeline=pipeline,
         train_sizes=sizes,
         validation_sizes=assignment.sizes[Role.VALIDATION].astype(int),
         capacities=capacities,

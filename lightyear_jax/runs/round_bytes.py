@@ -9,6 +9,8 @@ from lightyear_jax.methods import State
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits
 
+_TAILORING = 4  # models a client: its consensus, a message on trial, the outcome and the best
+
 
 class RoundBytes(NamedTuple):
     """Bytes on one device. A round first trains, and then judges and combines.
@@ -45,5 +47,6 @@ def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: S
     kept = trees.nbytes(own) // axis.padded(facts.clients)
     is_staged = facts.pipeline.at() or facts.pipeline.attack.poisons_data
     each = Traits.of(method.rule).copies_a_client * (1.5 if is_staged else 1)
+    each += _TAILORING * facts.pipeline.attack.tailors
     combining = clients * kept + int(each * method.clients_at_once * weights / count)
     return RoundBytes(resting, kept + weights, method.training_bytes(facts), combining, clients)

@@ -20,7 +20,10 @@ from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.training import losses, metrics, optimizers
 from lightyear_jax.training.trainer import Trainer
 
-_HOOKS = ("check", "init", "apply", "message_bytes", "observe", "forge", "poison", "measure")
+_HOOKS = (
+    *("check", "resolve", "init", "apply", "message_bytes"),
+    *("observe", "forge", "tailor", "poison", "measure"),
+)
 _NOT_TRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 

@@ -1,5 +1,6 @@
 """An attack is the stage at which attackers replace what they send."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import chex
@@ -14,6 +15,7 @@ from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
+from lightyear_jax.stages.receivers import Receivers
 from lightyear_jax.stages.stage import Context, Messages, Place, Stage
 from lightyear_jax.training.metrics import Predict
 
@@ -45,6 +47,7 @@ class Attacker(struct.PyTreeNode):
 class Attack(Stage):
     """Define `forge` to corrupt the weights that are sent, `poison` the data, or both.
 
+    In place of `forge`, `tailor` chooses a message for each receiver, and can try out the rule.
     Only the copy that an attacker sends is corrupted. Its own model trains normally.
 
     Attributes:
@@ -62,15 +65,22 @@ class Attack(Stage):
     place: ClassVar[Place] = "attack"
     measure_name: ClassVar[str | None] = None
     forges: ClassVar[bool] = False
+    tailors: ClassVar[bool] = False
     poisons_data: ClassVar[bool] = False
 
     negative_variance: bool = option(False, "let BatchNorm variances go negative")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.forges = cls.forge is not Attack.forge or cls.apply is not Attack.apply
+        cls.tailors = cls.tailor is not Attack.tailor
+        cls.forges = cls.tailors or cls.forge is not Attack.forge or cls.apply is not Attack.apply
         cls.poisons_data = cls.poison is not Attack.poison
         cls._hidden = Stage._hidden + (() if cls.forges else ("negative_variance",))
+
+    @property
+    def persists(self) -> bool:
+        """Whether attackers keep the model that they trained on poison as their own."""
+        return False
 
     def observe(self, messages: Messages, honest: Array) -> Tree:
         """What all attackers learn from the round's messages. `honest` has a flag for each."""
@@ -79,6 +89,10 @@ class Attack(Stage):
     def forge(self, attacker: Attacker) -> Variables:
         """What one attacker sends, in the shape of `attacker.model`."""
         return attacker.model
+
+    def tailor(self, key: Array, receivers: Receivers) -> Tree:
+        """What all attackers send to each receiver, in the shape of `receivers.own`."""
+        raise NotImplementedError
 
     def poison(self, x: Array, y: Array, classes: int) -> tuple[Array, Array]:
         """A batch of standardised images and labels, as an attacker trains on it."""
@@ -91,29 +105,41 @@ class Attack(Stage):
     def apply(
         self, key: Array, state: Tree, messages: Messages, context: Context
     ) -> tuple[Messages, Tree]:
-        # A cohort may hold no honest client. The attackers then observe each other.
-        honest = context.honest & messages.present
-        honest = jnp.where(honest.any(), honest, context.attackers)
+        def send(attacks: Array, key: Array, own: Tree, start: Tree, observed: Tree) -> Tree:
+            def forged() -> Tree:
+                attacker = Attacker(key, context.round, own, start, observed, context.network)
+                return self._as_sent(self.forge(attacker), own, "forge", "attacker.model")
 
+            return lax.cond(attacks, forged, lambda: own)
+
+        if self.tailors:
+            return messages, state
+        starts = messages.starts if self.reads_updates else None
+        stacks = (context.attackers, messages.keys(key), messages.models, starts)
+        observed = self.observe(messages, observable(messages, context.honest, context.attackers))
+        return messages.replace(models=context.each(send, *stacks, shared=(observed,))), state
+
+    def tailored(self, key: Array, receivers: Receivers) -> Tree:
+        """`tailor`'s messages, as they are sent. It rehearses with such too."""
+
+        def as_sent(stack: Tree) -> Tree:
+            return self._as_sent(stack, receivers.own, "tailor", "receivers.own")
+
+        told = replace(receivers, rehearse=lambda stack: receivers.rehearse(as_sent(stack)))
+        return as_sent(self.tailor(key, told))
+
+    def _as_sent(self, forged: Tree, like: Tree, hook: str, shape: str) -> Tree:
         def repaired(path: Any, leaf: Array, like: Array) -> Array:
             is_variance = trees.path_name(path).endswith("/var") and path[0].key != "params"
             leaf = jnp.asarray(leaf, like.dtype)
             return jnp.abs(leaf) if is_variance and not self.negative_variance else leaf
 
-        def send(attacks: Array, key: Array, own: Tree, start: Tree, observed: Tree) -> Tree:
-            def forged() -> Tree:
-                sent = self.forge(
-                    Attacker(key, context.round, own, start, observed, context.network)
-                )
-                with refusing(
-                    f"{type(self).__name__}.forge must return the shape of attacker.model."
-                ):
-                    chex.assert_trees_all_equal_shapes(sent, own)
-                return jax.tree.map_with_path(repaired, sent, own)
+        with refusing(f"{type(self).__name__}.{hook} must return the shape of {shape}."):
+            chex.assert_trees_all_equal_shapes(forged, like)
+        return jax.tree.map_with_path(repaired, forged, like)
 
-            return lax.cond(attacks, forged, lambda: own)
 
-        starts = messages.starts if self.reads_updates else None
-        stacks = (context.attackers, messages.keys(key), messages.models, starts)
-        sent = context.each(send, *stacks, shared=(self.observe(messages, honest),))
-        return messages.replace(models=sent), state
+def observable(messages: Messages, honest: Array, attackers: Array) -> Array:
+    """Flags of the honest messages. In a cohort without any, attackers observe each other."""
+    honest = honest & messages.present
+    return jnp.where(honest.any(), honest, attackers)

@@ -15,7 +15,8 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.stages.attack import Attack
-from lightyear_jax.stages.stage import Context, Messages, Place, Stage
+from lightyear_jax.stages.defence import Defence
+from lightyear_jax.stages.stage import Context, Messages, Place, Roster, Stage
 
 PLACES: tuple[Place, ...] = get_args(Place)
 SENDING: tuple[Place, ...] = ("privatise", "attack", "compress")
@@ -28,10 +29,16 @@ class Pipeline(struct.PyTreeNode):
 
     attack: Attack
     stages: OrderedDict[str, Stage]
+    defence: Defence = struct.field(default_factory=Defence)
+
+    def resolve(self, roster: Roster) -> "Pipeline":
+        stages = OrderedDict((name, stage.resolve(roster)) for name, stage in self.stages.items())
+        return Pipeline(self.attack.resolve(roster), stages, self.defence.resolve(roster))
 
     def at(self, places: Collection[Place] = PLACES) -> dict[str, Stage]:
         """The stages that act at `places`. An attack on data alone has no part here."""
         named = {**({"attack": self.attack} if self.attack.forges else {}), **self.stages}
+        named |= {"defence": self.defence} if self.defence.steps else {}
         return {name: s for place in places for name, s in named.items() if s.place == place}
 
     def refuse(
@@ -45,6 +52,10 @@ class Pipeline(struct.PyTreeNode):
     def refuse_poison(self, reason: str) -> None:
         if self.attack.poisons_data:
             raise InputError(f"[attack] has no meaning here: {reason}")
+
+    def refuse_tailoring(self, reason: str) -> None:
+        if self.attack.tailors:
+            self.refuse(reason, ["attack"])
 
     def refuse_server_stages(self) -> None:
         self.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])

@@ -1,7 +1,7 @@
 """The protocol of a stage, and what it is given."""
 
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import chex
 import jax
@@ -91,6 +91,21 @@ class Context(struct.PyTreeNode):
         return self.axis.map(fn, *stacks, shared=shared)
 
 
+class Roster(NamedTuple):
+    """What is known of every round beforehand.
+
+    Attributes:
+      senders, attackers: how many clients send in a round, and how many of them should attack.
+      withstood: the f that the rule was given; else `attackers`, and at least 1.
+      faces_krum: whether the rule chooses by Krum's score.
+    """
+
+    senders: int
+    attackers: int
+    withstood: int
+    faces_krum: bool
+
+
 class Stage(Options):
     """One step on the way from the clients' training to the rule. Its options are config keys.
 
@@ -114,6 +129,10 @@ class Stage(Options):
 
     def check(self, network: Model) -> None:
         """Raise an `InputError` for a model on which the stage has no meaning."""
+
+    def resolve(self, roster: Roster) -> Self:
+        """Refuse a run that the stage cannot serve, and fill in the options that depend on it."""
+        return self
 
     def init(self, key: Array, model: Variables) -> Tree:
         """Its first state, which is checkpointed with the run. `model` is one message, of zeros."""

@@ -110,8 +110,11 @@ class Trainer(struct.PyTreeNode):
 
     def loss(self, variables: Variables, samples: Samples) -> Array:
         """The mean loss in evaluation mode; NaN on an empty split."""
-        values = samples.map(partial(self._losses, variables, samples.class_weights))
-        return samples.total(values) / samples.size
+        return samples.total(self.losses(variables, samples)) / samples.size
+
+    def losses(self, variables: Variables, samples: Samples) -> Array:
+        """[capacity]: each sample's loss in evaluation mode."""
+        return jnp.asarray(samples.map(partial(self._losses, variables, samples.class_weights)))
 
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""

@@ -12,6 +12,7 @@ from tests.helpers import flat, run_tiny
 ROBUST = [
     *("lightyear", "lightyear_guarded", "oracle", "balance", "scclip"),
     *("krum", "afa", "asmr", "cfl", "median", "trimmed_mean", "fedvg"),
+    *("lightyear_shielded", "ubar", "cs_plus", "centered_clipping", "fltrust", "flame"),
 ]
 SETTINGS = {"attack.name": "nan", "attack.clients": [2], "train.lr": 0.01, "train.epochs": 3}
 

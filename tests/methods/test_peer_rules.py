@@ -252,3 +252,37 @@ def test_erk_keeps_small_tensors_whole_and_shares_the_rest_by_their_sides():
     # The bias takes 10 of 1,305 weights. The kernels share the rest as 100 + 20 to 20 + 30.
     tensors = [np.zeros(shape) for shape in [(100, 20), (20, 30), (10,)]]
     assert erk_counts(tensors, 0.5) == [914, 381, 10]
+
+
+def test_ubar():
+    toy, outcomes = Toy("ubar", ATTACK | {"method.honest_share": 0.5}), set()
+
+    def combine(t, i, start, own, heard):
+        nearest = sorted(heard.values(), key=lambda theirs: np.linalg.norm(theirs - own))[:2]
+        losses = np.array([plain.loss(theta, *toy.train[i]) for theta in [own, *nearest]])
+        better = [
+            theirs for theirs, loss in zip(nearest, losses[1:], strict=True) if loss <= losses[0]
+        ]
+        outcomes.add(bool(better))
+        return (own + np.mean(better or [nearest[losses[1:].argmin()]], axis=0)) / 2
+
+    check(toy, combine)
+    assert False in outcomes
+
+
+@pytest.mark.parametrize("graph", [{}, SPARSE], ids=["complete", "sparse"])
+def test_cs_plus(graph):
+    toy = Toy("cs_plus", ATTACK | graph | {"method.f": 1})
+
+    def combine(t, i, start, own, heard):
+        weights = {j: 1 / (1 + max(len(heard), len(toy.neighbours(t, j)))) for j in heard}
+        lengths = {j: np.linalg.norm(theirs - own) for j, theirs in heard.items()}
+        total = radius = 0
+        for j in sorted(heard, key=lengths.get, reverse=True):
+            total += weights[j]
+            if total >= 2 * max(weights.values()) - 1e-9:
+                radius = lengths[j]
+                break
+        return own + sum(weights[j] * (heard[j] - own) * min(1, radius / lengths[j]) for j in heard)
+
+    check(toy, combine)

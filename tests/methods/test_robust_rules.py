@@ -8,11 +8,14 @@ import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.cluster.hierarchy import cut_tree, linkage
 
 from lightyear_jax import InputError
 from lightyear_jax.methods import Cohort
 from lightyear_jax.methods.catalogue import METHODS
-from tests.helpers import run_tiny
+from tests.helpers import FIXTURES, assert_close, run_tiny
+from tests.methods import toy as plain
+from tests.methods.toy import Toy
 
 RULES = {
     "fedavg": METHODS["fedavg"](),
@@ -22,7 +25,11 @@ RULES = {
     "cfl": METHODS["cfl"](),
     "median": METHODS["median"](),
     "trimmed_mean": METHODS["trimmed_mean"](f=1),
+    "multi_krum": METHODS["multi_krum"](f=1),
+    "geometric_median": METHODS["geometric_median"](),
 }
+OTHERS = {"centered_clipping": METHODS["centered_clipping"](), "flame": METHODS["flame"]()}
+OTHERS["bulyan"] = METHODS["bulyan"](f=1)  # its last choices tie, so the order matters
 seeds = st.integers(0, 2**31)
 
 
@@ -44,10 +51,11 @@ def apply(rule, models, sizes=None, memory=None):
         models={"params": models},
         updates=models,
         reports=None,
-        memory=rule.new_server_memory(None, n) if memory is None else memory,
+        memory=rule.new_server_memory(models[0], n) if memory is None else memory,
         validation=None,
         population=n,
         axis=None,
+        key=jax.random.key(0),
     )
     return jax.device_get(_apply(rule, cohort))
 
@@ -77,9 +85,78 @@ def test_krum_is_its_definition(seed):
     np.testing.assert_allclose(apply(RULES["krum"], models)[1], wanted, atol=1e-5)
 
 
-def test_krum_with_too_few_clients_is_refused_with_the_numbers():
-    with pytest.raises(InputError, match=r"f = 2, Krum needs more than 6 .* there are 5"):
-        run_tiny({"method.name": "krum", "method.f": 2})
+@pytest.mark.parametrize(
+    ("name", "f", "message"),
+    [
+        ("krum", 2, r"f = 2, Krum needs more than 6 .* there are 5. Set method.f to 1 or less"),
+        ("multi_krum", 2, "MultiKrum needs more than 6"),
+        ("bulyan", 1, "Bulyan needs more than 6 .* to 0 or less"),
+        ("trimmed_mean", 3, "needs more than 6 .* to 2 or less"),
+        ("cs_plus", 3, "needs 6 neighbours, and no client has over 4. Set method.f to 2"),
+    ],
+)
+def test_an_f_beyond_a_rules_bound_is_refused_with_the_numbers(name, f, message):
+    with pytest.raises(InputError, match=message):
+        run_tiny({"method.name": name, "method.f": f})
+
+
+@pytest.mark.parametrize("case", [1, 2])
+def test_the_rules_give_byzfls_results(case):
+    wanted = np.load(FIXTURES / f"byzfl_case{case}.npz")
+    x, clip = wanted["vectors"], METHODS["centered_clipping"](radius=8.0)
+    _, clipped, memory = apply(clip, x)
+    found = {
+        "multi_krum": apply(METHODS["multi_krum"](f=int(wanted["f"])), x)[1],
+        "geometric_median": apply(METHODS["geometric_median"](smoothing=0.1), x)[1],
+        "centered_clipping": clipped,
+        "centered_clipping_second": apply(clip, x, memory=memory)[1],
+    }
+    for name, step in found.items():
+        np.testing.assert_allclose(step, wanted[name], atol=1e-5, err_msg=name)
+
+
+def test_centred_clipping_takes_the_median_distance_by_default():
+    assert apply(OTHERS["centered_clipping"], [[1], [-2], [90]])[1] == pytest.approx(1 / 3)
+
+
+def test_bulyan():
+    # Krum takes 1, 3, 2, 4 and 0, in some order. Of those, 1, 2 and 3 are nearest the median.
+    weights, step, _ = apply(OTHERS["bulyan"], [[0], [1], [2], [3], [4], [60], [90]])
+    assert step == pytest.approx(2)
+    assert weights[-1] == 0
+
+
+@given(seeds)
+def test_flame_is_its_definition(seed):
+    models, _ = random_cohort(seed)
+    levels = cut_tree(linkage(models, "single", "cosine")).T
+    labels = next(labels for labels in levels if np.bincount(labels).max() >= 4)
+    kept, lengths = labels == np.bincount(labels).argmax(), np.linalg.norm(models, axis=1)
+    clipped = models * np.minimum(1, np.median(lengths) / lengths)[:, None]
+    weights, step, _ = apply(METHODS["flame"](noise=0.0), models)
+    np.testing.assert_array_equal(weights > 0, kept)
+    np.testing.assert_allclose(step, clipped[kept].mean(0), atol=1e-5)
+
+
+def test_flames_noise_follows_the_median_length():
+    models = np.array([1, 2, 3])[:, None] * np.ones(10_000)
+    assert apply(OTHERS["flame"], models)[1].std() == pytest.approx(0.001 * 200, rel=0.03)
+
+
+def test_fltrust():
+    toy = Toy("fltrust", {"attack.name": "ipm", "attack.clients": [1], "train.batch_size": 64})
+    root = [np.concatenate(part) for part in zip(*toy.validation, strict=True)]
+    for t in range(2):
+        theta = own = toy.models(t)[0]
+        for _ in range(plain.EPOCHS):
+            own = own - plain.LR * plain.gradient(own, *root)
+        updates = np.array([toy.sgd(theta, k) - theta for k in range(5)])
+        updates[1] = -np.delete(updates, 1, 0).mean(0)
+        units = updates / np.linalg.norm(updates, axis=1, keepdims=True)
+        trust = np.maximum(0, units @ (own - theta))
+        step = np.linalg.norm(own - theta) * trust @ units / trust.sum()
+        assert trust[1] == toy.infos[t]["weights"][1] == 0
+        assert_close(toy.models(t + 1)[0], theta + step, 1e-5)
 
 
 @given(seeds)
@@ -153,6 +230,6 @@ def test_order_does_not_matter_and_the_result_is_within_the_inputs(name, seed):
     assert (found <= models.max(0) + 1e-5).all()
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "fedavg"])
+@pytest.mark.parametrize("name", [name for name in RULES | OTHERS if name != "fedavg"])
 def test_a_cohort_of_broken_models_changes_nothing(name):
-    assert not apply(RULES[name], np.full((7, 5), np.nan))[1].any()
+    assert not apply((RULES | OTHERS)[name], np.full((7, 5), np.nan))[1].any()

@@ -1,5 +1,6 @@
 """NTK-DFL (Thompson, Yue, Wong and Dai, 2025)."""
 
+import dataclasses
 from typing import Literal, Self
 
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Federation, Info, State, option
+from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.kernel_round import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rounds.round import Parts
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
+from lightyear_jax.stages import Messages
 from lightyear_jax.stages.pipeline import SENDING
 
 
@@ -66,12 +69,8 @@ class NtkDflRound(KernelRound[NtkDfl]):
         neighbours, mask = federation.graph.at(state.round)
         mask &= messages.present[neighbours]
         if rule.average:
-            sent = Exchange.on(
-                federation.axis, (messages.models["params"], velocity), neighbours, mask
-            )
-            start, velocity = sent.mix(
-                (start, velocity), self._weights(messages.sizes, neighbours, mask)
-            )
+            sent = Exchange.on(federation.axis, messages.models, neighbours, mask)
+            start, velocity = self._averaged(turn, messages, sent, own["model"], velocity)
         models = trees.merge({"params": start}, own["model"])
         evolved, chosen = self._evolved(turn, models, neighbours, mask)
         if rule.momentum is not None:
@@ -93,10 +92,21 @@ class NtkDflRound(KernelRound[NtkDfl]):
         """A round opens by sending the last one's result, so its update needs that one's start."""
         return start if any(stage.reads_updates for stage in self.pipeline.at().values()) else None
 
-    def _weights(self, sizes: Array, neighbours: Array, mask: Array) -> Array:
-        sizes = sizes if self.rule.weighting == "size" else jnp.ones_like(sizes)
-        theirs = jnp.where(mask, sizes[neighbours], 0)
-        return theirs / jnp.maximum(sizes + theirs.sum(1), 1)[:, None]
+    def _averaged(
+        self, turn: Turn, messages: Messages, sent: Exchange, models: Variables, velocity: Tree
+    ) -> tuple[Tree, Tree]:
+        sizes = messages.sizes if self.rule.weighting == "size" else jnp.ones_like(messages.sizes)
+        theirs = jnp.where(sent.mask, sizes[sent.neighbours], 0)
+        weights = theirs / jnp.maximum(sizes + theirs.sum(1), 1)[:, None]
+
+        def mixed(turn: Turn, exchange: Exchange) -> Tree:
+            return exchange.mix({"params": trees.floats(models["params"])}, weights)
+
+        if velocity is not None:
+            velocity = dataclasses.replace(sent, sent=velocity).mix(velocity, weights)
+        if self.pipeline.attack.tailors:
+            sent = tailoring.for_peers(self, turn, messages, sent, weights, models, mixed)
+        return mixed(turn, sent)["params"], velocity
 
     def _evolved(self, turn: Turn, models: Variables, neighbours: Array, mask: Array) -> Tree:
         axis, train = turn.federation.axis, turn.federation.train

@@ -33,6 +33,9 @@ class Gossip(PeerRule):
     )
 
     def weigh(self, peer: Peer, scores: Array) -> Array:
+        return self.trusting_weights(peer)
+
+    def trusting_weights(self, peer: Peer) -> Array:
         if self.weighting == "metropolis":
             return peer.metropolis_weights()
         own, theirs = (peer.size, peer.sizes) if self.weighting == "size" else (1, 1)

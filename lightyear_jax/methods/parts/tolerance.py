@@ -1,8 +1,8 @@
 """The bound on attackers that a robust rule is told."""
 
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.aggregators.vectors import Bound
 from lightyear_jax.methods import ServerRule, option
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
 
 
 class TolerantRule(ServerRule):
@@ -14,15 +14,19 @@ class TolerantRule(ServerRule):
         None, "attackers to withstand; unset: as many as a cohort expects, or 1", traced=True, ge=0
     )
 
-    def tolerated(self, facts: RunFacts, spare: int) -> int:
-        """f, if a cohort has more than 2f + `spare` clients."""
-        n = self.cohort_size(facts.clients)
-        f = max(1, -(-facts.attackers * n // facts.clients)) if self.f is None else self.f
-        if n <= 2 * f + spare:
-            most = (n - spare - 1) // 2
-            lower = f"Set method.f to {most} or less, or use" if most >= 0 else "Use"
-            raise InputError(
-                f"With f = {f}, {type(self).__name__} needs more than {2 * f + spare} clients a "
-                f"round, and there are {n}. {lower} more clients."
-            )
+    @property
+    def attackers_withstood(self) -> int | None:
+        return self.f
+
+    def inputs(self, facts: RunFacts) -> int:
+        """How many messages reach it in a round."""
+        return facts.pipeline.defence.inputs(self.cohort_size(facts.clients))
+
+    def tolerated(self, facts: RunFacts, bound: Bound) -> int:
+        """f, if the inputs are enough for it. Unset, it follows `defence.f`."""
+        f, n = self.f if self.f is not None else facts.pipeline.defence.f, self.inputs(facts)
+        if f is None:
+            f = roster_of(Traits.of(self), facts.clients, facts.attackers).withstood
+        inputs = "clients" if n == self.cohort_size(facts.clients) else "buckets"
+        bound.refuse_beyond(type(self).__name__, "method.f", n, f, inputs)
         return f

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Client, PeerRule, option
 from lightyear_jax.methods.parts.gossip import bits_option, in_bits
 from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.network.compression import kth_largest, sparse_bits
 from lightyear_jax.network.traffic import payload
 
@@ -39,6 +40,12 @@ class DisPfl(PeerRule):
         0.5, "share of a mask that moves in round 0; then by a cosine", ge=0, le=1
     )
 
+    def resolve(self, facts: RunFacts) -> Self:
+        facts.pipeline.refuse_tailoring(
+            "dispfl reads each message under its sender's mask. Choose another attack or method."
+        )
+        return self
+
     def new_memory(self, key: Array, model: Variables) -> Tree:
         def draw(key: Array, leaf: Array, kept: int) -> Array:
             return _largest(jax.random.uniform(key, leaf.shape), jnp.ones(leaf.shape, bool), kept)
@@ -60,10 +67,8 @@ class DisPfl(PeerRule):
             kept = _largest(jnp.abs(weights), mask, mask.sum() - count)
             return kept | _largest(jnp.abs(gradient), ~kept, count)
 
-        samples = client.samples
-        order = keys.shuffled(keys.derive(client.key, "regrow"), samples.size, samples.capacity)
-        rows = order[: client.trainer.options.batch_size]
-        batch = samples.replace(x=samples.x[rows], y=samples.y[rows]).head(len(rows))
+        key = keys.derive(client.key, "regrow")
+        batch = client.samples.drawn(key, client.trainer.options.batch_size)
         moved = jax.tree.map(
             move, mask, client.params, client.trainer.gradient(client.model, batch)
         )

@@ -1,58 +1,19 @@
 """LIGHTYEAR with a guard on validation loss, which needs no tuned τ."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from lightyear_jax.core import trees
-from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods import Peer
 from lightyear_jax.methods.parts.agreement import AgreementRule
-from lightyear_jax.methods.rounds.peer_round import Gathering, Scorer
+from lightyear_jax.methods.parts.guard import guarded
+from lightyear_jax.methods.rounds.peer_round import Gathering
 
 
 class LightyearGuarded(AgreementRule):
-    """LIGHTYEAR, keeping only as many of the accepted neighbours as lower the validation loss.
-
-    The accepted are ranked by the loss of the midpoint (θ_i + θ_j)/2. Each prefix of the ranking,
-    the empty one too, is aggregated, and the prefix of least loss is kept.
-    """
+    """LIGHTYEAR, keeping only as many of the accepted neighbours as lower the validation loss."""
 
     copies_a_client = 3
 
     def choose(self, gathering: Gathering, scores: Array) -> Array:
-        agreed = super().choose(gathering, scores)
-        midpoints = _finite_or_worst(gathering.scores(_midpoint_loss, among=agreed))
-        ranks = jnp.lexsort((midpoints, ~agreed), axis=1).argsort(axis=1)
-
-        def prefix_loss(peer: Peer, total: Tree, length: Array, available: Array) -> Array:
-            def loss() -> Array:
-                weight = self.damping.weight(peer.round, length)
-                kept = trees.scale(self.damping.base(peer, length), 1 - length * weight)
-                return peer.loss(trees.merge(trees.add(kept, total, weight), peer.model))
-
-            return _finite_or_worst(lax.cond(length <= available, loss, lambda: jnp.nan))
-
-        def try_prefix(length: Array, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
-            total, losses = carry
-            total = gathering.exchange.add(total, agreed & (ranks == length - 1))
-            loss = gathering.each_validating(
-                prefix_loss, total, jnp.full(len(ranks), length), agreed.sum(1)
-            )
-            return total, losses.at[:, length].set(loss)
-
-        nothing = trees.zeros_like(gathering.exchange.sent)
-        untried = jnp.full((len(ranks), ranks.shape[1] + 1), jnp.inf)
-        _, losses = lax.fori_loop(0, agreed.sum(1).max() + 1, try_prefix, (nothing, untried))
-        return agreed & (ranks < losses.argmin(axis=1, keepdims=True))  # type: ignore[no-any-return]
+        return guarded(gathering, self.damping, super().choose(gathering, scores))
 
     def least_validation(self, segmentation: bool) -> int:
         return max(1, super().least_validation(segmentation))
-
-
-def _midpoint_loss(peer: Peer) -> Scorer:
-    half = trees.scale(trees.floats(peer.model), 0.5)
-    return lambda theirs: peer.loss(trees.merge(trees.add(half, trees.floats(theirs), 0.5), theirs))
-
-
-def _finite_or_worst(losses: Array) -> Array:
-    return jnp.where(jnp.isfinite(losses), losses, jnp.inf)

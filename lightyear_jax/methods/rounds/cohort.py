@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from lightyear_jax.aggregators.vectors import Vectors
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
@@ -26,6 +27,7 @@ class Cohort(struct.PyTreeNode):
       population: the number of clients, sampled or not.
       key: the rule's own, new each round.
       present: [cohort], false where a stage held a message back. Its size and update are zero.
+      start: the server's variables. Collections that stay with the clients are the first one's.
 
     >>> from lightyear_jax import aggregators, build
     >>> from lightyear_jax.methods import ServerRule
@@ -52,6 +54,7 @@ class Cohort(struct.PyTreeNode):
     axis: ClientAxis = struct.field(pytree_node=False)
     key: Array | None = None
     present: Array | bool = True
+    start: Variables | None = None
 
     @property
     def finite(self) -> Array:
@@ -61,6 +64,12 @@ class Cohort(struct.PyTreeNode):
     def matrix(self, stack: Tree) -> Array:
         """A stack as [cohort, parameters], with zeros in the rows of models that are not finite."""
         return jnp.where(self.finite[:, None], trees.as_matrix(trees.floats(stack)), 0)
+
+    @property
+    def vectors(self) -> Vectors:
+        """The updates, for a rule that counts a broken one among its f, but not an absent one."""
+        count = jnp.broadcast_to(self.present, self.ids.shape).sum()
+        return Vectors(self.matrix(self.updates), self.finite, count)
 
     def as_params(self, vector: Array) -> Tree:
         """[parameters] numbers, in the shape of θ."""

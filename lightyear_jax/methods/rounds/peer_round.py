@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Self, cast
 
 import chex
@@ -15,6 +16,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
@@ -23,6 +25,7 @@ from lightyear_jax.methods.rounds.rule import BatchStats, RunFacts, batch_stats_
 from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
+from lightyear_jax.stages import Messages
 from lightyear_jax.training.trainer import Trainer
 
 Scorer = Callable[[Variables], Array]
@@ -71,10 +74,16 @@ class Peer(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class Gathering:
-    """Every peer, as a stack, and what they sent each other."""
+    """Every peer, as a stack, and what they sent each other.
+
+    Attributes:
+      train, keys: a stack of their training splits, and a key for each that is new each round.
+    """
 
     peers: Peer
     exchange: Exchange
+    train: Samples
+    keys: Array
 
     def each(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
         """`fn(peer, ...)` for each peer and its rows of `stacks`."""
@@ -88,6 +97,15 @@ class Gathering:
 
         others = self.peers.replace(validation=None)
         return map_clients(self.exchange.axis, of_peer, self.peers.validation, others, *stacks)
+
+    def each_training(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
+        """`fn(peer, its training split, ...)`."""
+
+        def of_peer(train: Samples, peer: Peer, *rows: Tree) -> Tree:
+            return fn(peer, train, *rows)
+
+        others = self.peers.replace(validation=None)
+        return map_clients(self.exchange.axis, of_peer, self.train, others, *stacks)
 
     def weights(self, weigh: Callable[[Peer, Array], Array], scores: Array) -> Array:
         """[clients, degree]."""
@@ -147,6 +165,10 @@ class PeerRule(Options):
     def weigh(self, peer: Peer, scores: Array) -> Array:
         """[degree] weights from [degree] scores. Empty slots score NaN. Zero rejects."""
         raise NotImplementedError
+
+    def trusting_weights(self, peer: Peer) -> Array:
+        """[degree] weights of a peer that suspects nobody, which `dissensus` aims to cancel."""
+        return peer.metropolis_weights()
 
     def outgoing(self, start: Tree, trained: Tree) -> Tree:
         """The stack that honest clients would send, from stacks of float variables."""
@@ -218,21 +240,11 @@ class PeerRound(Round[PeerRule]):
         neighbours, mask = federation.graph.at(state.round)
         mask &= messages.present[neighbours]
 
-        common = {"round": state.round, "rounds": federation.rounds, "trainer": self.trainer}
-        peers = Peer(
-            **trees.repeat(common, len(federation.ids)),
-            model=trained["model"],
-            start=own["model"],
-            memory=trained["memory"],
-            validation=cast(Samples, federation.validation),
-            size=federation.train.size,
-            present=mask,
-            sizes=messages.sizes[neighbours],
-            degrees=mask.sum(1)[neighbours],
-            honest=turn.honest[neighbours],
-        )
         exchange = Exchange.on(axis, messages.models, neighbours, mask)
-        mixed, weights, scores = rule.combine(Gathering(peers, exchange))
+        gather = partial(self._gathering, own["model"], trained, messages)
+        if self.pipeline.attack.tailors:
+            exchange = self._tailored(turn, messages, exchange, gather)
+        mixed, weights, scores = rule.combine(gather(turn, exchange))
 
         size = self.pipeline.message_bytes(rule.message_bytes(self.message), self.message)
         info: Info = {"bytes_sent": Traffic.of([(mask.sum(), size)])}
@@ -250,3 +262,38 @@ class PeerRound(Round[PeerRule]):
         model, rows = self.trainer.model, min(images, int(facts.validation_sizes.mean()))
         each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
         return trees.nbytes(model.shapes) + rows * each
+
+    def _gathering(
+        self, starts: Variables, trained: Parts, messages: Messages, turn: Turn, exchange: Exchange
+    ) -> Gathering:
+        federation, neighbours = turn.federation, exchange.neighbours
+        assert federation.graph is not None
+        degrees = (federation.graph.at(turn.round)[1] & messages.present[neighbours]).sum(1)
+        common = {"round": turn.round, "rounds": federation.rounds, "trainer": self.trainer}
+        peers = Peer(
+            **trees.repeat(common, len(federation.ids)),
+            model=trained["model"],
+            start=starts,
+            memory=trained["memory"],
+            validation=cast(Samples, federation.validation),
+            size=federation.train.size,
+            present=exchange.mask,
+            sizes=messages.sizes[neighbours],
+            degrees=degrees[neighbours],
+            honest=turn.honest[neighbours],
+        )
+        return Gathering(peers, exchange, cast(Samples, federation.train), turn.seeds("rule"))
+
+    def _tailored(
+        self, turn: Turn, messages: Messages, exchange: Exchange, gather: Callable[..., Gathering]
+    ) -> Exchange:
+        def outcome(turn: Turn, exchange: Exchange) -> Tree:
+            return self.rule.combine(gather(turn, exchange))[0]
+
+        rule, gathering = self.rule, gather(turn, exchange)
+        weights, peers = gathering.each(rule.trusting_weights), gathering.peers
+        models, encode = (
+            rule.outgoing(peers.start, peers.model),
+            partial(rule.encode, axis=exchange.axis),
+        )
+        return tailoring.for_peers(self, turn, messages, exchange, weights, models, outcome, encode)

@@ -75,6 +75,9 @@ class Round(Method, Generic[R]):
             return models, rest
         poison = partial(attack.poison, classes=self.trainer.model.classes)
         poisoner, only = self.trainer.replace(poison=poison), (turn.attackers, federation.poisoners)
+        if attack.persists:
+            poisoned = each(partial(train, poisoner), *stacks, only=only)
+            return trees.where(turn.attackers, poisoned, (models, rest))  # type: ignore[no-any-return]
         poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], *stacks, only=only)
         return trees.where(turn.attackers, poisoned, models), rest
 

@@ -8,6 +8,7 @@ from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.stages.pipeline import Pipeline
+from lightyear_jax.stages.stage import Roster
 from lightyear_jax.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -62,6 +63,9 @@ class Traits(NamedTuple):
       uses_degree: whether it reads `topology.degree`, though it has no graph.
       selective: whether the run records who accepted whom.
       copies_a_client: about how many models a round holds for each client, beside its state.
+      clients_per_round: the size of its cohort, if it samples one.
+      attackers_withstood: the f that the user gave it.
+      scores_by_krum: whether it chooses by Krum's score, which an attack may know.
     """
 
     unused: frozenset[str] = frozenset()
@@ -74,10 +78,20 @@ class Traits(NamedTuple):
     input_projection: int | None = None
     selective: bool = False
     copies_a_client: float = 2
+    clients_per_round: int | None = None
+    attackers_withstood: int | None = None
+    scores_by_krum: bool = False
 
     @classmethod
     def of(cls, rule: object) -> "Traits":
         return cls(**{name: getattr(rule, name) for name in cls._fields if hasattr(rule, name)})
+
+
+def roster_of(traits: Traits, clients: int, attackers: int) -> Roster:
+    senders = min(traits.clients_per_round or clients, clients)
+    expected, given = -(-attackers * senders // clients), traits.attackers_withstood
+    withstood = max(1, expected) if given is None else given
+    return Roster(senders, expected, withstood, traits.scores_by_krum)
 
 
 def batch_stats_option() -> Any:

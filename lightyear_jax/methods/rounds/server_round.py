@@ -1,5 +1,6 @@
 """The server round: sample, train, pass the stages, and let a rule weigh and apply the updates."""
 
+from functools import partial
 from typing import Self
 
 import chex
@@ -13,6 +14,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.federation import Federation
@@ -27,7 +29,7 @@ from lightyear_jax.methods.rounds.rule import (
 )
 from lightyear_jax.methods.rounds.turn import Turn, check_cohort
 from lightyear_jax.network.traffic import Traffic, payload
-from lightyear_jax.stages.pipeline import SENDING
+from lightyear_jax.stages import Messages
 from lightyear_jax.training.trainer import Trainer, gradient_chunk
 
 
@@ -58,6 +60,10 @@ class ServerRule(Options):
 
     def train(self, client: Client) -> Client:
         return client.fit()
+
+    def with_own_work(self, cohort: Cohort) -> Cohort:
+        """The cohort that `weigh` and `update` get, for work that both need."""
+        return cohort
 
     def weigh(self, cohort: Cohort) -> Tree:
         """[cohort] weights, or a tree with such weights for each parameter tensor. Zero rejects."""
@@ -125,43 +131,18 @@ class ServerRound(Round[ServerRule]):
         server = {name: state.shared[name] for name in own}
         trained, (kept, reports) = self.trained(train, turn, own, server)
 
-        ids, start = turn.ids, trees.floats(server["model"])
         models = trees.floats(shared_part(self.rule.batch_stats, trained))
-        everyone = turn.messages(models, trees.repeat(start, len(ids)))
-        sent, state = self.staged(SENDING, turn, state, everyone)
-        heard, state = self.staged(["pre_aggregate"], turn, state, sent)
-        if may_lack := heard.present is not everyone.present:
-            models = trees.where(heard.present, heard.models, heard.starts)
-            heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
+        everyone = turn.messages(models, trees.repeat(trees.floats(server["model"]), len(turn.ids)))
+        decide = partial(self._decided, everyone, trained, reports)
+        sent, state = self.staged(["privatise", "attack"], turn, state, everyone)
+        if self.pipeline.attack.tailors:
 
-        cohort = Cohort(
-            round=state.round,
-            trainer=self.trainer,
-            ids=ids,
-            sizes=heard.sizes,
-            params=start["params"],
-            models=trees.merge(heard.models, trained),
-            updates=heard.updates,
-            reports=reports,
-            memory=server["memory"],
-            validation=federation.shared_validation,
-            population=self.clients,
-            axis=federation.axis,
-            key=keys.derive(key, "rule", state.round),
-            present=heard.present,
-        )
-        weights = self.rule.weigh(cohort)
-        with refusing("A server rule's weigh must return [cohort] weights, or a tree of such."):
-            chex.assert_shape(jax.tree.leaves(weights), ids.shape)
-        if may_lack:
-            weights = jax.tree.map(lambda one: _renormalised(one, heard.present), weights)
-        shared = self._applied(cohort, weights, heard.models, server["model"])
-        if may_lack:  # an empty round changes nothing, not even by momentum
-            shared = optax.tree.where(heard.present.any(), shared, server)
+            def outcome(turn: Turn, messages: Messages) -> Tree:
+                return trees.floats(decide(turn, state, messages)[0].shared["model"])
 
-        traffic = self._traffic(len(ids), sent.present.sum())
-        info: Info = {"bytes_sent": traffic, "cohort": ids, "weights": mean_weights(weights)}
-        return state.advanced(federation.axis.put(own, turn.rows, kept), shared), info
+            sent = tailoring.for_server(self, turn, sent, trained, outcome)
+        state, info = decide(turn, state, sent)
+        return state.advanced(federation.axis.put(own, turn.rows, kept)), info
 
     def model_parts(self, state: State) -> tuple[Variables, Variables]:
         personal = self.rule.personal_model(state.per_client["memory"])
@@ -173,6 +154,54 @@ class ServerRound(Round[ServerRule]):
         model, size = self.trainer.model, facts.shared_validation
         chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
         return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
+
+    def _decided(
+        self,
+        everyone: Messages,
+        trained: Variables,
+        reports: Tree,
+        turn: Turn,
+        state: State,
+        messages: Messages,
+    ) -> tuple[State, Info]:
+        """The rest of the round, once attackers have had their say."""
+        sent, state = self.staged(["compress"], turn, state, messages)
+        heard, state = self.staged(["pre_aggregate"], turn, state, sent)
+        if may_lack := heard.present is not everyone.present:
+            models = trees.where(heard.present, heard.models, heard.starts)
+            heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
+
+        server = {name: state.shared[name] for name in ("model", "memory")}
+        cohort = Cohort(
+            round=state.round,
+            trainer=self.trainer,
+            ids=turn.ids,
+            sizes=heard.sizes,
+            params=trees.floats(server["model"]["params"]),
+            models=trees.merge(heard.models, trained),
+            updates=heard.updates,
+            reports=reports,
+            memory=server["memory"],
+            validation=turn.federation.shared_validation,
+            population=self.clients,
+            axis=turn.federation.axis,
+            key=keys.derive(turn.key, "rule", state.round),
+            present=heard.present,
+            start={**trees.take(trained, 0), **server["model"]},
+        )
+        cohort = self.rule.with_own_work(cohort)
+        weights = self.rule.weigh(cohort)
+        with refusing("A server rule's weigh must return [cohort] weights, or a tree of such."):
+            chex.assert_shape(jax.tree.leaves(weights), turn.ids.shape)
+        if may_lack:
+            weights = jax.tree.map(lambda one: _renormalised(one, heard.present), weights)
+        shared = self._applied(cohort, weights, heard.models, server["model"])
+        if may_lack:  # an empty round changes nothing, not even by momentum
+            shared = optax.tree.where(heard.present.any(), shared, server)
+
+        traffic = self._traffic(len(turn.ids), sent.present.sum())
+        info: Info = {"bytes_sent": traffic, "cohort": turn.ids, "weights": mean_weights(weights)}
+        return state.updated(shared=shared), info
 
     def _applied(self, cohort: Cohort, weights: Tree, heard: Variables, server: Variables) -> Parts:
         """The server's next model and memory."""

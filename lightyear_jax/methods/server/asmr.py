@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.aggregators import squared_distances
+from lightyear_jax.aggregators.vectors import squared_distances
 from lightyear_jax.core import trees
 from lightyear_jax.methods import Cohort, ServerRule
 from lightyear_jax.methods.rounds.cohort import unit_rows

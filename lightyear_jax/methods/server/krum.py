@@ -4,7 +4,7 @@ from typing import Self
 
 from jax import Array
 
-from lightyear_jax.aggregators import krum_choice
+from lightyear_jax.aggregators.selection import KRUM, krum_choice
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.methods import Cohort, option
@@ -15,15 +15,16 @@ from lightyear_jax.methods.rounds.rule import RunFacts
 class Krum(TolerantRule):
     """Keep the model with the least sum of squared distances to its n − f − 2 nearest."""
 
+    scores_by_krum = True
+
     keep: int = option(1, "average this many of the best, as multi-Krum does", traced=True, ge=1)
 
     def resolve(self, facts: RunFacts) -> Self:
-        n, f = self.cohort_size(facts.clients), self.tolerated(facts, spare=2)
+        n, f = self.inputs(facts), self.tolerated(facts, KRUM)
         if self.keep > n - f:
             raise InputError(f"method.keep = {self.keep} exceeds n − f = {n} − {f}. Lower it.")
         return super().resolve(facts).replace(f=f)
 
     def weigh(self, cohort: Cohort) -> Array:
         assert self.f is not None
-        updates = cohort.matrix(cohort.updates)
-        return trees.normalised(krum_choice(updates, cohort.finite, self.f, self.keep))
+        return trees.normalised(krum_choice(cohort.vectors, self.f, self.keep))

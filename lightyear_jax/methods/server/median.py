@@ -1,20 +1,9 @@
 """The coordinate-wise median (Yin et al., 2018)."""
 
-from functools import partial
-
-from jax import Array
-
-from lightyear_jax import aggregators
-from lightyear_jax.core import trees
-from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods import Cohort, ServerRule
+from lightyear_jax.methods.parts.median import MedianRule
 
 
-class Median(ServerRule):
+class Median(MedianRule):
     """The median of each coordinate, over the finite models."""
 
-    def weigh(self, cohort: Cohort) -> Array:
-        return trees.normalised(cohort.finite)
-
-    def aggregate(self, stack: Tree, weights: Tree) -> Tree:
-        return trees.by_coordinate(partial(aggregators.median, mask=weights > 0), stack)
+    copies_a_client = 2

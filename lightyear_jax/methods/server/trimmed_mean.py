@@ -6,6 +6,7 @@ from typing import Self
 from jax import Array
 
 from lightyear_jax import aggregators
+from lightyear_jax.aggregators.vectors import MAJORITY
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods import Cohort
@@ -17,7 +18,7 @@ class TrimmedMean(TolerantRule):
     """The mean of each coordinate over the finite models, without its f largest and f smallest."""
 
     def resolve(self, facts: RunFacts) -> Self:
-        return super().resolve(facts).replace(f=self.tolerated(facts, spare=0))
+        return super().resolve(facts).replace(f=self.tolerated(facts, MAJORITY))
 
     def weigh(self, cohort: Cohort) -> Array:
         return trees.normalised(cohort.finite)

@@ -1,0 +1,77 @@
+"""The part of a step in weights that acts on inputs like some given ones.
+
+A layer computes A W, where A has its inputs as rows: patches for a convolution, and a 1 for the
+bias. C = AᵀA/rows is the input factor of its tangent kernel. Where C is small, a step D in W does
+nothing that these inputs can show, and that is where a backdoor lives.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_factor, cho_solve
+from jax.typing import ArrayLike
+
+from lightyear_jax.compute.cpu.rewrite import for_cpu
+from lightyear_jax.compute.rows import map_rows
+from lightyear_jax.compute.samples import Samples
+from lightyear_jax.core import trees
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.linear import Linear
+
+
+def seen(inputs: Array, step: Array, strength: ArrayLike) -> Array:
+    """C (C + λ · tr(C)/dim(C) · I)⁻¹ D, solved in the smaller of A's two sides.
+
+    Args:
+      inputs: A, as [rows, features]. Rows of zeros change nothing.
+      step: D, as [features, outputs].
+      strength: λ.
+    """
+    rows, features = inputs.shape
+    with jax.default_matmul_precision("highest"):
+        gram = inputs @ inputs.T if rows < features else inputs.T @ inputs
+        ridge = jnp.maximum(strength * jnp.trace(gram) / features, 1e-30)
+        factor = cho_factor(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+        if rows < features:
+            return jnp.asarray(inputs.T @ cho_solve(factor, inputs @ step))
+        return jnp.asarray(cho_solve(factor, gram @ step))
+
+
+def seen_step(model: Model, inputs: list[Array], step: Tree, strength: ArrayLike) -> Tree:
+    """`seen` of a `step` in the parameters. It is zero outside dense and convolution layers."""
+    steps = trees.named_leaves(step)
+    found = {name: jnp.zeros_like(leaf) for name, leaf in steps.items()}
+    for layer, rows in zip(linear_layers(model), inputs, strict=True):
+        # The matrix only rearranges its parameters, so its transpose puts them back.
+        whole, unpack = jax.vjp(layer.matrix, *(steps[name] for name in layer.names))
+        parts = unpack(seen(rows.astype(whole.dtype), whole, strength))
+        found.update(zip(layer.names, parts, strict=True))
+    return trees.rebuilt(step, found.values())
+
+
+def linear_layers(model: Model) -> list[Linear]:
+    return model.anatomy.linear_layers(model.anatomy.parameters())
+
+
+def layer_inputs(
+    key: Array, model: Model, variables: Variables, samples: Samples, count: int
+) -> list[Array]:
+    """Each layer's A, from `count` random positions of each image. Padding gives rows of zeros."""
+    layers = linear_layers(model)
+
+    def of_image(pixels: Array, key: Array) -> list[Array]:
+        sample = (variables, samples.standardised(pixels[None]))
+        _, operands = model.anatomy.run(variables["params"], sample, layers)
+        found = []
+        for layer, (operand, _) in zip(layers, operands, strict=True):
+            rows = layer.input_rows(operand)
+            if count < layer.positions:
+                rows = rows[jax.random.randint(key, (count,), 0, layer.positions)]
+            found.append(rows)
+        return found
+
+    of_images = jax.vmap(for_cpu(lambda pair: of_image(*pair), model.on_cpu))
+    pairs = (samples.x, jax.random.split(key, samples.capacity))
+    found = map_rows(of_images, pairs, samples.walked, samples.chunk or model.chunk)
+    return [jnp.where(samples.real[:, None, None], a, 0).reshape(-1, a.shape[-1]) for a in found]

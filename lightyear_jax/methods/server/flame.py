@@ -1,0 +1,47 @@
+"""FLAME (Nguyen et al., 2022)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lightyear_jax import aggregators
+from lightyear_jax.aggregators.vectors import clipping, lengths, squared_distances
+from lightyear_jax.core import trees
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.methods import Cohort, option
+from lightyear_jax.methods.parts.median import MedianRule
+from lightyear_jax.methods.rounds.cohort import unit_rows
+
+
+class Flame(MedianRule):
+    """Keep the majority's cluster by cosine, clip to the median length, average, and add noise."""
+
+    noise: float = option(0.001, "the noise's standard deviation, over the median length", ge=0)
+
+    def weigh(self, cohort: Cohort) -> Array:
+        _, usable, n = cohort.vectors
+        angles = squared_distances(unit_rows(cohort.matrix(cohort.models["params"])))
+        return trees.normalised(first_cluster(angles, usable, n // 2 + 1))
+
+    def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
+        assert cohort.key is not None
+        rows, usable, _ = cohort.vectors
+        radius = aggregators.median(lengths(rows)[:, None], mask=usable)[0]
+        step = trees.weighted_sum(rows, weights * clipping(lengths(rows), radius))
+        noise = self.noise * radius * jax.random.normal(cohort.key, step.shape, step.dtype)
+        return cohort.as_params(step + noise), None
+
+
+def first_cluster(distances: Array, usable: Array, size: Array) -> Array:
+    """[n] flags of the first single-linkage cluster to reach `size`, which is HDBSCAN's choice.
+
+    Two rows join at the least level at which a path leads between them by no longer hop.
+    """
+
+    def by_way_of(k: Array, levels: Array) -> Array:
+        return jnp.minimum(levels, jnp.maximum(levels[:, k, None], levels[None, k]))
+
+    hops = jnp.where(usable[:, None] & usable[None], distances, jnp.inf)
+    levels = lax.fori_loop(0, len(hops), by_way_of, hops)
+    reached = jnp.sort(levels, axis=1)[:, jnp.minimum(size, usable.sum()) - 1]
+    return usable & (reached == reached.min())
