@@ -108,6 +108,19 @@ def fedvg(report: Report, scratch: Path) -> None:
     _against_torch(report, scratch, "FedVG round", FEDVG, costs, least=2)
 
 
+def shield(report: Report, scratch: Path) -> None:
+    small = {"name": "cnn", "channels": [8, 16], "hidden": 64}
+    for name, model in {"MLP": {}, "small CNN": small, "paper's CNN": LIGHTYEAR["model"]}.items():
+        entries = {
+            f"{method} round, {name}": _round(
+                LIGHTYEAR | {"model": model, "method": {"name": method}}
+            )
+            for method in ("lightyear_guarded", "lightyear_shielded")
+        }
+        guarded, shielded = _rounds(report, entries)
+        report.target(f"The shield, {name}: time over the guard's", shielded / guarded, most=1.5)
+
+
 def devices(report: Report, scratch: Path) -> None:
     if not report.on_cpu:
         return
@@ -223,6 +236,7 @@ WORKLOADS = {
         lightyear,
         dfedavg,
         fedvg,
+        shield,
         devices,
         ntk_update,
         kernels,

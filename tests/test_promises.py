@@ -26,7 +26,7 @@ MACHINERY = {
     *("outgoing", "pretrained", "replace", "resolve", "shared_floats", "trainer"),
     *("poisoners", "attack_start", "updated", "scorer_runs_model"),
     *("after_first_layer", "forges", "poisons_data", "tailors", "tailored", "persists"),
-    *("trusting_weights", "with_own_work", "vectors"),
+    *("trusting_weights", "with_own_work", "vectors", "keeps_own_models", "working_bytes"),
 }
 OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}
 OWN_MACHINERY["Trainer"].add("losses")

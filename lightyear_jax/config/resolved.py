@@ -74,12 +74,14 @@ class Config:
         if "optimizer" in traits.ignored_train_keys:  # then it cannot silence other keys
             train = train.replace(optimizer=TrainOptions.optimizer)
         shared = {"validation_source", "label_map", "imbalance"}
+        persistence = set() if traits.keeps_own_models else {"persistent"}
         unused: dict[str, Collection[str]] = {
             "data": self.data.unused | (set() if traits.needs_shared_validation else shared),
             "train": train.unused | traits.ignored_train_keys,
             "topology": topology,
             "method": traits.unused,
-            "attack": self.attack.part.unused,
+            "attack": self.attack.part.unused
+            | (persistence if self.attack.part.persists else set()),
             "defence": self.defence.unused | (set() if self.defence.steps else {"before"}),
             **{name: stage.part.unused for name, stage in self.stages.items()},
         }

@@ -54,6 +54,12 @@ def linear_layers(model: Model) -> list[Linear]:
     return model.anatomy.linear_layers(model.anatomy.parameters())
 
 
+def working_bytes(model: Model, images: int, count: int) -> int:
+    """Two copies of every layer's A, and of the largest system to solve."""
+    sides = [(images * min(count, one.positions), one.fan_in + 1) for one in linear_layers(model)]
+    return 8 * (sum(rows * features for rows, features in sides) + max(map(min, sides)) ** 2)
+
+
 def layer_inputs(
     key: Array, model: Model, variables: Variables, samples: Samples, count: int
 ) -> list[Array]:

@@ -18,7 +18,8 @@ from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.core.errors import human_bytes
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report import tables
+from lightyear_jax.report import heat_map, tables
+from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout
 
@@ -80,6 +81,11 @@ class Figures:
         if "attack.clients" in self.groups[0].labels:
             facets = [key for key in self.layout.columns if key != "attack.clients"]
             yield from self._line_pages(facets, self._by_attackers, without="attack.clients")
+
+    def leaderboard(self) -> Iterator[Figure]:
+        board = Leaderboard.of(self.groups, self.metric, self.best)
+        if board and len(self.groups) <= heat_map.MOST_CELLS:
+            yield heat_map.draw(board, self.label)
 
     def acceptance(self) -> Iterator[Figure]:
         """For the first seed of each cell of the last column that has such records."""
@@ -232,7 +238,7 @@ class Figures:
         )
 
 
-_NAMES = ("overview", "curves", "bytes", "attackers", "acceptance", "class_mix")
+_NAMES = ("overview", "curves", "bytes", "attackers", "leaderboard", "acceptance", "class_mix")
 
 
 def _seed(run: Run) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.host import files
 from lightyear_jax.report import formats, results, tables
+from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout, Table
 from lightyear_jax.runs.folder import Record
@@ -49,6 +50,8 @@ def report(
         return layout.table(title, groups, partial(tables.score_cell, metric=key, best=best))
 
     main = [scores(metric)]
+    if board := Leaderboard.of(groups, metric, best):
+        main.append(board.table(meaning(metric)))
     if target is not None:
         for cost, name in {"round": "Rounds", "bytes_total": "Bytes sent"}.items():
             title = f"{name} until the {meaning(metric)} first reaches {100 * target:g}."

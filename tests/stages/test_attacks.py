@@ -6,6 +6,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import kstest
 
 from lightyear_jax import InputError, build
+from lightyear_jax.config import parsing
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.adapter import LinenModel
 from lightyear_jax.stages import Context, Messages
@@ -210,6 +211,11 @@ def test_a_persistent_attacker_keeps_what_it_sends():
     attack = {"attack.name": "backdoor", "attack.clients": [0], "attack.persistent": True}
     models = run_tiny(attack | {"method.name": "dfedavg", "rounds": 1}).models
     assert_close(row(models, 0), row(models, 1), 1e-6)
+
+
+def test_under_a_server_no_attacker_persists():
+    attack = {"name": "backdoor", "clients": 1, "persistent": True}
+    assert "attack.persistent" in parsing.load({"attack": attack, "method.name": "ditto"}).ignored
 
 
 def test_label_flip_sends_a_model_trained_on_flipped_labels_and_keeps_an_honest_one():

@@ -125,13 +125,14 @@ def test_attackers_never_see_the_honest_clients_data():
 
 
 def test_adaptive_passes_the_guard_and_does_harm():
-    settings = {"method.name": "lightyear_guarded", "train.lr": 0.01, "train.epochs": 3}
-    settings |= {"data.samples_per_client": 200, "model.hidden": 32}
-    harmed, spared = (
-        run_tiny(settings | attacked(name, [0, 1, 2], **options)).summary["honest_mean"]
-        for name, options in [("adaptive", {"rate": 0.01}), ("nan", {})]
+    settings = {"method.name": "lightyear_guarded", "train.lr": 0.02, "train.epochs": 2}
+    settings |= {"rounds": 12, "eval.every": 12, "data.split": [0.25, 0.25, 0.5]}
+    attack = attacked("adaptive", [0, 1, 2], rate=0.01, lies=[], blows=[1.0])
+    harmed, alone = (
+        run_tiny(settings | other).summary["per_client"][3:]
+        for other in (attack, {"method.name": "local"})
     )
-    assert harmed < spared - 0.02
+    assert np.mean(harmed) < np.mean(alone) - 0.05
 
 
 @pytest.mark.parametrize(

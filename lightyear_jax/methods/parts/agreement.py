@@ -13,7 +13,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import alignment
 from lightyear_jax.methods import Peer, PeerRule, option
 from lightyear_jax.methods.parts.damping import Damping, Form, form_option, gamma_option
-from lightyear_jax.methods.rounds.peer_round import Gathering, Scorer
+from lightyear_jax.methods.rounds.gathering import Gathering, Scorer
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.training import metrics
 

@@ -9,13 +9,13 @@ from jax import Array
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Peer, option
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 
 Form = Literal["code", "paper"]
 
 
-def gamma_option() -> Any:
-    return option(0.95, "factor on the step towards the neighbours, once a round", gt=0, le=1)
+def gamma_option(default: float = 0.95) -> Any:
+    return option(default, "factor on the step towards the neighbours, once a round", gt=0, le=1)
 
 
 def form_option() -> Any:

@@ -7,7 +7,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods import Peer
 from lightyear_jax.methods.parts.damping import Damping
-from lightyear_jax.methods.rounds.peer_round import Gathering, Scorer
+from lightyear_jax.methods.rounds.gathering import Gathering, Scorer
 
 
 def guarded(gathering: Gathering, damping: Damping, agreed: Array) -> Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from lightyear_jax.core import trees
 from lightyear_jax.methods import Peer, PeerRule
-from lightyear_jax.methods.rounds.peer_round import Scorer
+from lightyear_jax.methods.rounds.gathering import Scorer
 
 
 class NearbyRule(PeerRule):

@@ -15,7 +15,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Client, PeerRule, option
 from lightyear_jax.methods.parts.gossip import bits_option, in_bits
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.network.compression import kth_largest, sparse_bits
 from lightyear_jax.network.traffic import payload

@@ -10,7 +10,7 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods import Client, option
 from lightyear_jax.methods.parts.gossip import Gossip
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
 
 

@@ -4,7 +4,7 @@ from jax import Array
 
 from lightyear_jax.methods.parts.agreement import AgreementRule
 from lightyear_jax.methods.parts.guard import guarded
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 
 
 class LightyearGuarded(AgreementRule):

@@ -14,9 +14,11 @@ from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels import seen_directions
 from lightyear_jax.methods import Peer, option
 from lightyear_jax.methods.parts.agreement import AgreementRule
+from lightyear_jax.methods.parts.damping import gamma_option
 from lightyear_jax.methods.parts.guard import guarded
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.models.adapter import Model
 
 _CONFIDENCE = 0.975
 
@@ -30,7 +32,8 @@ class LightyearShielded(AgreementRule):
 
     copies_a_client = 4
 
-    strength: float = option(4.0, "how well seen a direction must be, over the mean", gt=0)
+    gamma: float = gamma_option(1.0)  # the filter shortens the step already
+    strength: float = option(6.0, "how well seen a direction must be, over the mean", gt=0)
     images: int = option(256, "most training images that tell what is seen", ge=1)
     positions: int = option(4, "patches that a convolution takes from each of them", ge=1)
     margin: float = option(0.1, "rise in the loss, as a share, that must be ruled out", ge=0)
@@ -52,6 +55,10 @@ class LightyearShielded(AgreementRule):
                 "none. Use lightyear_guarded."
             )
         return super().resolve(facts)
+
+    def working_bytes(self, model: Model) -> int:
+        inputs = seen_directions.working_bytes(model, self.images, self.positions)
+        return inputs + 3 * trees.nbytes(model.shapes)
 
     def least_validation(self, segmentation: bool) -> int:
         return max(2, super().least_validation(segmentation))

@@ -5,7 +5,7 @@ from jax import Array
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods import PeerRule
 from lightyear_jax.methods.parts.damping import Damping, Form, form_option, gamma_option
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 
 
 class Oracle(PeerRule):

@@ -10,7 +10,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.methods import Peer, option
 from lightyear_jax.methods.parts.nearby import NearbyRule
-from lightyear_jax.methods.rounds.peer_round import Gathering
+from lightyear_jax.methods.rounds.gathering import Gathering
 
 
 class Ubar(NearbyRule):

@@ -14,7 +14,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Method, State
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.rule import RunFacts, Traits
 from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.pipeline import Pipeline
@@ -75,7 +75,7 @@ class Round(Method, Generic[R]):
             return models, rest
         poison = partial(attack.poison, classes=self.trainer.model.classes)
         poisoner, only = self.trainer.replace(poison=poison), (turn.attackers, federation.poisoners)
-        if attack.persists:
+        if attack.persists and Traits.of(self.rule).keeps_own_models:
             poisoned = each(partial(train, poisoner), *stacks, only=only)
             return trees.where(turn.attackers, poisoned, (models, rest))  # type: ignore[no-any-return]
         poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], *stacks, only=only)

@@ -63,6 +63,7 @@ class Traits(NamedTuple):
       uses_degree: whether it reads `topology.degree`, though it has no graph.
       selective: whether the run records who accepted whom.
       copies_a_client: about how many models a round holds for each client, beside its state.
+      keeps_own_models: whether each client trains on from a model of its own, by gradients.
       clients_per_round: the size of its cohort, if it samples one.
       attackers_withstood: the f that the user gave it.
       scores_by_krum: whether it chooses by Krum's score, which an attack may know.
@@ -78,6 +79,7 @@ class Traits(NamedTuple):
     input_projection: int | None = None
     selective: bool = False
     copies_a_client: float = 2
+    keeps_own_models: bool = False
     clients_per_round: int | None = None
     attackers_withstood: int | None = None
     scores_by_krum: bool = False

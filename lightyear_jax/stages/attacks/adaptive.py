@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.linear import Linear
@@ -19,7 +20,7 @@ from lightyear_jax.training import losses
 from lightyear_jax.training.trainer import Trainer
 
 _SOFTNESS = 0.25  # in logits: how far from a tie an answer counts as plainly right or wrong
-_TRAP_VALUE = 0.05  # accuracy that a shift of scale by e is worth: no single round shows its harm
+_TRAP_VALUE = 0.5  # accuracy that a shift of scale by e is worth: no single round shows its harm
 _BATCH, _JUDGED = 128, 256
 
 
@@ -42,10 +43,14 @@ class Adaptive(Attack):
     reads_updates = False
 
     traps: tuple[float, ...] = option((2.0, 3.0), "factors by which a trap shifts the scale", gt=0)
-    lies: tuple[float, ...] = option((2.0, 4.0), "weights on wrong answers, beside the loss", ge=0)
+    lies: tuple[float, ...] = option((2.0, 4.0, 8.0), "weights on wrong answers in the loss", ge=0)
     blows: tuple[float, ...] = option((0.1, 0.3, 1.0, 3.0, 10.0), "factors on the ascent", gt=0)
     steps: int = option(15, "gradient steps for each direction", ge=1, le=10_000)
     rate: float = option(1e-3, "their learning rate", gt=0)
+
+    def check(self, network: Model) -> None:
+        if not (self.traps or self.lies or self.blows):
+            raise InputError("adaptive has no message to try. Give attack.traps, lies or blows.")
 
     def tailor(self, key: Array, receivers: Receivers) -> Tree:
         directions = self._directions(keys.derive(key, "directions"), receivers)

@@ -1,0 +1,38 @@
+"""A leaderboard as one picture."""
+
+import textwrap
+
+import numpy as np
+from matplotlib.colors import TwoSlopeNorm
+from matplotlib.figure import Figure
+
+from lightyear_jax.report.leaderboard import Leaderboard
+
+MOST_CELLS = 2500
+
+
+def draw(board: Leaderboard, label: str) -> Figure:
+    """The colours turn at the lower quartile, so that a few collapses do not hide the rest."""
+    rows, attacks = board.ranked(), board.attacks
+    groups = [[board.rows[row].get(attack) for attack in attacks] for row in rows]
+    scores = 100 * np.array(
+        [[board.mean(group, board.metric) for group in line] for line in groups]
+    )
+    figure = Figure(figsize=(3.5 + 0.33 * len(attacks), 2 + 0.24 * len(rows)), layout="constrained")
+    ax = figure.subplots()
+    known = scores[np.isfinite(scores)] if np.isfinite(scores).any() else np.zeros(1)
+    norm = TwoSlopeNorm(np.quantile(known, 0.25), known.min() - 0.1, known.max() + 0.1)
+    image = ax.imshow(scores, cmap="RdYlBu", norm=norm, aspect="auto")
+    for (row, column), score in np.ndenumerate(scores):
+        group = groups[row][column]
+        mark = "×" if group and group.statuses["diverged"] else ""
+        text = (mark or "–") if np.isnan(score) else f"{score:.0f}{mark}"
+        is_dark = abs(float(norm(score)) - 0.5) > 0.38 if np.isfinite(score) else False
+        ax.text(column, row, text, ha="center", va="center", size=7, color="w" if is_dark else "k")
+    ax.set_xticks(range(len(attacks)), attacks, rotation=45, ha="right", rotation_mode="anchor")
+    ax.set_yticks(range(len(rows)), [", ".join(row) for row in rows])
+    ax.set_title("From the best worst case down. ×: a seed diverged. –: no result.")
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0)
+    figure.colorbar(image, shrink=0.7, label=textwrap.fill(label, 45))
+    return figure

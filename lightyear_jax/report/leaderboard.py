@@ -1,0 +1,94 @@
+"""A sweep over attacks: each defence's worst case, and a heat map of them all."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lightyear_jax.report import tables
+from lightyear_jax.report.results import Group
+from lightyear_jax.report.tables import Table
+
+_SUCCESS = "attack_success"
+_LOWER_IS_BETTER = {_SUCCESS, "honest_std"}
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    """The groups, by their other labels and then by their attack's."""
+
+    keys: list[str]
+    rows: dict[tuple[str, ...], dict[str, Group]]
+    metric: str
+    best: bool
+
+    @classmethod
+    def of(cls, groups: list[Group], metric: str, best: bool) -> "Leaderboard | None":
+        """None unless the sweep varies the attack, and the metric is a score."""
+        labels = groups[0].labels
+        if not (labels.keys() & {"attack", "attack.name"} and tables.is_fraction(metric)):
+            return None
+        attack = [key for key in labels if key.partition(".")[0] == "attack"]
+        attack = [key for key in attack if key != "attack.clients"]
+        keys = [key for key in labels if key not in attack]
+        rows: dict[tuple[str, ...], dict[str, Group]] = defaultdict(dict)
+        for group in groups:
+            row, column = ([group.names[key] for key in side] for side in (keys, attack))
+            rows[tuple(row)][", ".join(column)] = group
+        return cls(keys, rows, metric, best)
+
+    @property
+    def attacks(self) -> list[str]:
+        return list(dict.fromkeys(name for cells in self.rows.values() for name in cells))
+
+    def mean(self, group: Group | None, metric: str) -> float:
+        """Over the seeds that finished; NaN if none did."""
+        values = tables.values(group, metric, self.best) if group else []
+        return statistics.fmean(values) if values else math.nan
+
+    def ranked(self) -> list[tuple[str, ...]]:
+        """The rows, from the best worst case down."""
+
+        def merit(row: tuple[str, ...]) -> tuple[float, float]:
+            worst = self._worst(row, self.metric)
+            return self._merit(self.rows[row][worst], self.metric) if worst else (-math.inf, 0)
+
+        return sorted(self.rows, key=merit, reverse=True)
+
+    def table(self, meaning: str) -> Table:
+        metrics = {self.metric: "worst case"}
+        if self.metric != _SUCCESS and any(self._worst(row, _SUCCESS) for row in self.rows):
+            metrics[_SUCCESS] = "highest attack_success (%)"
+        body = []
+        for row in self.ranked():
+            cells, line = self.rows[row], list(row)
+            for metric in metrics:
+                name = self._worst(row, metric)
+                line += (
+                    [tables.score_cell(cells[name], metric, self.best), name] if name else ["", ""]
+                )
+            if lacking := sum(not self._is_settled(group) for group in cells.values()):
+                line[len(row) + 1] += f" ({lacking} of {len(cells)} attacks lack runs)"
+            body.append(line)
+        header = [*self.keys, *(word for title in metrics.values() for word in (title, "under"))]
+        title = f"The {meaning} under each row's worst attack. A run that diverges is the worst."
+        return Table(title, header, body, len(self.keys))
+
+    def _worst(self, row: tuple[str, ...], metric: str) -> str | None:
+        cells = self.rows[row]
+        known = [
+            name
+            for name, group in cells.items()
+            if not math.isnan(self.mean(group, metric))
+            or (metric != _SUCCESS and group.statuses["diverged"])
+        ]
+        return min(known, key=lambda name: self._merit(cells[name], metric), default=None)
+
+    def _merit(self, group: Group, metric: str) -> tuple[float, float]:
+        mean = self.mean(group, metric) * (-1 if metric in _LOWER_IS_BETTER else 1)
+        diverged = 0 if metric == _SUCCESS else group.statuses["diverged"] / len(group.runs)
+        return -diverged, 0 if math.isnan(mean) else mean
+
+    @staticmethod
+    def _is_settled(group: Group) -> bool:
+        return group.statuses["done"] + group.statuses["diverged"] == len(group.runs)
