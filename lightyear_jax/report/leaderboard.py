@@ -32,9 +32,11 @@ class Leaderboard:
         attack = [key for key in attack if key != "attack.clients"]
         keys = [key for key in labels if key not in attack]
         rows: dict[tuple[str, ...], dict[str, Group]] = defaultdict(dict)
-        for group in groups:
-            row, column = ([group.names[key] for key in side] for side in (keys, attack))
-            rows[tuple(row)][", ".join(column)] = group
+        full = [", ".join(group.names[key] for key in attack) for group in groups]
+        short = list(map(_name_in_table, groups, full))
+        columns = short if len(set(short)) == len(set(full)) else full
+        for group, column in zip(groups, columns, strict=True):
+            rows[tuple(group.names[key] for key in keys)][column] = group
         return cls(keys, rows, metric, best)
 
     @property
@@ -67,7 +69,7 @@ class Leaderboard:
                 line += (
                     [tables.score_cell(cells[name], metric, self.best), name] if name else ["", ""]
                 )
-            if lacking := sum(not self._is_settled(group) for group in cells.values()):
+            if lacking := sum(not _is_settled(group) for group in cells.values()):
                 line[len(row) + 1] += f" ({lacking} of {len(cells)} attacks lack runs)"
             body.append(line)
         header = [*self.keys, *(word for title in metrics.values() for word in (title, "under"))]
@@ -75,7 +77,9 @@ class Leaderboard:
         return Table(title, header, body, len(self.keys))
 
     def _worst(self, row: tuple[str, ...], metric: str) -> str | None:
+        """Of the cells in which anyone attacks, if the row has such."""
         cells = self.rows[row]
+        cells = {name: group for name, group in cells.items() if _is_attacked(group)} or cells
         known = [
             name
             for name, group in cells.items()
@@ -89,6 +93,15 @@ class Leaderboard:
         diverged = 0 if metric == _SUCCESS else group.statuses["diverged"] / len(group.runs)
         return -diverged, 0 if math.isnan(mean) else mean
 
-    @staticmethod
-    def _is_settled(group: Group) -> bool:
-        return group.statuses["done"] + group.statuses["diverged"] == len(group.runs)
+
+def _name_in_table(group: Group, otherwise: str) -> str:
+    table = group.labels.get("attack")
+    return str(table.get("name", otherwise)) if isinstance(table, dict) else otherwise
+
+
+def _is_attacked(group: Group) -> bool:
+    return any(run.summary and run.summary["attackers"] for run in group.runs)
+
+
+def _is_settled(group: Group) -> bool:
+    return group.statuses["done"] + group.statuses["diverged"] == len(group.runs)
