@@ -45,17 +45,22 @@ def working_bytes(compiled):
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
-def held_bytes(experiment):
-    """What one device holds during a round, by the compiler's analysis."""
-    programs = Programs(experiment.method, experiment.federation(), 0)
-    axis, state = experiment.arrays.axis, state_shapes(experiment.method, experiment.arrays.axis)
+def placed_state(method, axis):
+    """The state's shapes, with the shardings that a run gives them."""
 
     def placed(sharding, part):
         return jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), part
         )
 
-    state = jax.tree.map(placed, State(axis.replicated, axis.sharded, axis.replicated), state)
+    layout = State(axis.replicated, axis.sharded, axis.replicated)
+    return jax.tree.map(placed, layout, state_shapes(method, axis))
+
+
+def held_bytes(experiment):
+    """What one device holds during a round, by the compiler's analysis."""
+    programs = Programs(experiment.method, experiment.federation(), 0)
+    state = placed_state(experiment.method, experiment.arrays.axis)
     resting = sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves((state, programs.federation))

@@ -27,6 +27,8 @@ MACHINERY = {
     *("poisoners", "attack_start", "updated", "scorer_runs_model"),
     *("after_first_layer", "forges", "poisons_data", "tailors", "tailored", "persists"),
     *("trusting_weights", "with_own_work", "vectors", "keeps_own_models", "working_bytes"),
+    *("requested", "remembered", "fine_tunes", "fine_tuned", "takes_plain_mean", "reads_others"),
+    *("fit_only", "with_options"),
 }
 OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}
 OWN_MACHINERY["Trainer"].add("losses")

@@ -24,7 +24,7 @@ def show(topic: str | None) -> int:
             print(f"\n{section.capitalize()}s ({section}.name), each with its options")
             for name, cls in catalogue.items():
                 print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
-                _print_options(cls, f"{section}.", getattr(cls, "train_defaults", {}))
+                _print_options(cls, f"{section}.", _defaults(cls))
     if topic in (None, "data"):
         print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
         print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
@@ -36,12 +36,18 @@ def show(topic: str | None) -> int:
     return 0
 
 
-def _print_options(cls: type, prefix: str, train_defaults: Mapping[str, object]) -> None:
+def _defaults(cls: type) -> dict[str, object]:
+    """A method's own defaults for other tables' keys."""
+    tables = {name: getattr(cls, f"{name}_defaults", {}) for name in ("train", "server")}
+    return {f"{name}.{key}": one for name, table in tables.items() for key, one in table.items()}
+
+
+def _print_options(cls: type, prefix: str, defaults: Mapping[str, object]) -> None:
     def written(value: object) -> str:
         return "(unset)" if value is None else json.dumps(value)
 
     for name, field in options.declared(cls).items():
         setting = f"{prefix}{name} = {written(field.default)}"
         print(f"      {setting:38} {field.metadata['help']} [{options.expectation(field)}]")
-    for name, value in train_defaults.items():
-        print(f"      {f'train.{name} = {written(value)}':38} this method's default")
+    for name, value in defaults.items():
+        print(f"      {f'{name} = {written(value)}':38} this method's default")

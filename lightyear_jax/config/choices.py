@@ -27,6 +27,7 @@ from lightyear_jax.stages.pipeline import PLACES
 H = TypeVar("H", ModelChoice, MethodChoice, AttackChoice, StageChoice)
 T = TypeVar("T")
 Table = Mapping[str, Any]
+_DIVIDING = ("frozen", "personal", "lora")
 _RULES = (PeerRule, ServerRule, NtkRule)
 
 
@@ -49,7 +50,14 @@ class Choice(Generic[H, T]):
 
 def model(table: Table) -> Choice[ModelChoice, Any]:
     """Its part is a built-in model's class, or the user's factory or module."""
-    head, rest, source = _find("model", ModelChoice, table, MODELS)
+    given = {key: table[key] for key in _DIVIDING if key in table}
+    others = {key: table[key] for key in table if key not in given}
+    head, rest, source = _find("model", ModelChoice, others, MODELS)
+    if given and callable(source) and not is_module(source):  # a factory keeps its own arguments
+        taken = given.keys() & plugins.signature_of(source).parameters
+        rest |= {key: given.pop(key) for key in taken}
+    head = head.replace(**options.validate(ModelChoice, given, "model"))
+    head = head.replace(**{key: head.patterns(key) or None for key in ("frozen", "personal")})
     if head.name in MODELS:
         rest = _own_options(source, head, rest, "model")
     elif is_module(source):

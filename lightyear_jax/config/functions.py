@@ -11,6 +11,7 @@ from lightyear_jax.training import optimizers
 _SCORES = ["logits, labels", "logits, labels, real"]
 SIGNATURES = {
     "train.optimizer": ["learning_rate"],
+    "server.optimizer": ["learning_rate"],
     "train.schedule": ["round"],
     "train.loss": ["logits, labels"],
     "eval.metric": _SCORES,
@@ -32,7 +33,7 @@ def loaded(key: str, value: Any) -> Any:
     if not (is_object or (isinstance(value, str) and is_named(value))):
         return value
     own, forms = Own.of(value, key), SIGNATURES[key]
-    if key == "train.optimizer" and optimizers.is_built(own):
+    if key.endswith(".optimizer") and optimizers.is_built(own):
         return own
     if any(plugins.accepts(own.function, form.split(",")) for form in forms):
         return own

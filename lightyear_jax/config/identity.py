@@ -49,8 +49,8 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
         identity["eval.also"] = [*map(str, config.eval.also), *own["eval.also"]]
     if len(config.stages) > 1:
         identity["stages"] = list(config.stages)  # their order
-    if identity.get("train.schedule") == "cosine":  # a shorter run is no part of a longer one
-        identity["rounds"] = config.run.rounds
+    if identity.get("train.schedule") == "cosine" or config.privacy.epsilon:
+        identity["rounds"] = config.run.rounds  # a shorter run is no part of a longer one
     if config.model.head.pretrained:
         identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.head.pretrained))
     return dict(json.loads(json.dumps(identity, default=repr)))

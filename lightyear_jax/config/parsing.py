@@ -22,16 +22,21 @@ from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.options import Options
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.host.plugins import FROM_PYTHON
+from lightyear_jax.host.plugins import FROM_PYTHON, Own
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.rule import Traits
+from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import create
+from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.network.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.stages import Stage
+from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence
+from lightyear_jax.stages.privacy import Privacy
 from lightyear_jax.training import optimizers
 from lightyear_jax.training.options import TrainOptions
+from lightyear_jax.training.server_optimizer import ServerOptimizer
 
 SECTIONS: dict[str, type[Options]] = {
     "data": DataOptions,
@@ -40,6 +45,10 @@ SECTIONS: dict[str, type[Options]] = {
     "topology": TopologyOptions,
     "attack": AttackChoice,
     "defence": Defence,
+    "network": Reliability,
+    "privacy": Privacy,
+    "compression": Compression,
+    "server": ServerOptimizer,
     "method": MethodChoice,
     "compute": ComputeOptions,
     "eval": EvalOptions,
@@ -90,6 +99,10 @@ def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: A
         attack=choices.attack(tables["attack"]),
         stages=dict(_stage(label, table) for label, table in staged.items()),
         defence=_defence(tables["defence"]),
+        network=options.parse(Reliability, tables["network"], "network").without_zeros(),
+        privacy=options.parse(Privacy, tables["privacy"], "privacy").checked(),
+        compression=_compression(tables["compression"]),
+        server=_server({**Traits.of(rule.part).server_defaults, **tables["server"]}),
         method=rule,
         compute=options.parse(ComputeOptions, tables["compute"], "compute"),
         eval=_eval(tables["eval"]),
@@ -103,7 +116,8 @@ def stored_model(table: Mapping[str, Any], passed: Any, description: Mapping[str
     _refuse_if_lost("model.name", table["name"])
     model = choices.model(table)
     classes, image = len(description["classes"]), tuple(description["image"])
-    return create(model.part, model.options, classes, image, description["projection"])
+    base = create(model.part, model.options, classes, image, description["projection"])
+    return patterns.adapted(base, model.head.patterns("frozen"), model.head.lora)
 
 
 def _refuse_if_lost(key: str, value: Any) -> None:
@@ -138,13 +152,30 @@ def _stage(label: str, table: Any) -> tuple[str, choices.Choice[StageChoice, Sta
 
 def _train(table: Mapping[str, Any]) -> TrainOptions:
     train = options.parse(TrainOptions, table, "train")
-    if isinstance(name := train.optimizer, str):
-        train = train.replace(
-            optimizer=choices.known("train.optimizer", name, sorted(optimizers.named()))
-        )
     return train.replace(
-        proximal=train.proximal or None, label_smoothing=train.label_smoothing or None
+        optimizer=_optimizer("train.optimizer", train.optimizer),
+        proximal=train.proximal or None,
+        label_smoothing=train.label_smoothing or None,
     )
+
+
+def _server(table: Mapping[str, Any]) -> ServerOptimizer:
+    server = options.parse(ServerOptimizer, table, "server")
+    return server.replace(optimizer=_optimizer("server.optimizer", server.optimizer))
+
+
+def _optimizer(key: str, choice: str | Own) -> str | Own:
+    if isinstance(choice, Own):
+        return choice
+    return choices.known(key, choice, sorted(optimizers.named()))
+
+
+def _compression(table: Mapping[str, Any]) -> Compression:
+    if "name" not in table and (sizes := table.keys() & {"share", "bits"}):
+        key = min(sizes)
+        name = "top_k" if key == "share" else "qsgd"
+        raise InputError(f"compression.{key} is set, but no code. Set compression.name = {name}.")
+    return options.parse(Compression, table, "compression")
 
 
 def _defence(table: Mapping[str, Any]) -> Defence:

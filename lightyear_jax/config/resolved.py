@@ -24,10 +24,14 @@ from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
 from lightyear_jax.methods.rounds.rule import Rule, Traits
+from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.network.topology import TopologyOptions
 from lightyear_jax.stages import Attack, Stage
+from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence
+from lightyear_jax.stages.privacy import Privacy
 from lightyear_jax.training.options import TrainOptions
+from lightyear_jax.training.server_optimizer import ServerOptimizer
 
 _PLACE_IN_CLUSTER = {
     f"compute.{key}" for key in ("coordinator", "processes", "process", "local_devices")
@@ -54,6 +58,10 @@ class Config:
     attack: Choice[AttackChoice, Attack]
     stages: dict[str, Choice[StageChoice, Stage]]
     defence: Defence
+    network: Reliability
+    privacy: Privacy
+    compression: Compression
+    server: ServerOptimizer
     method: Choice[MethodChoice, Rule]
     compute: ComputeOptions
     eval: EvalOptions
@@ -83,6 +91,10 @@ class Config:
             "attack": self.attack.part.unused
             | (persistence if self.attack.part.persists else set()),
             "defence": self.defence.unused | (set() if self.defence.steps else {"before"}),
+            "privacy": self.privacy.unused,
+            "compression": self.compression.unused
+            | (set() if traits.uses_graph else {"consensus"}),
+            "server": self.server.unused,
             **{name: stage.part.unused for name, stage in self.stages.items()},
         }
         return {f"{section}.{key}" for section, keys in unused.items() for key in keys}
@@ -139,8 +151,8 @@ class Config:
     def _sections(self) -> dict[str, Any]:
         """By the prefix of their keys, in the order of a stored config."""
         tables = {n: getattr(self, n) for n in ("data", "model", "train", "topology", "attack")}
-        tables |= {**self.stages, "defence": self.defence}
-        tables |= {n: getattr(self, n) for n in ("method", "compute", "eval", "checkpoint")}
+        later = ("defence", "network", "privacy", "compression", "server", "method", "compute")
+        tables |= self.stages | {n: getattr(self, n) for n in (*later, "eval", "checkpoint")}
         return {"": self.run} | {f"{name}.": table for name, table in tables.items()}
 
 

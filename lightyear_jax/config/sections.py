@@ -16,6 +16,17 @@ class RunOptions(Options):
 class ModelChoice(Options):
     name: str = option("mlp", "a model, file.py:factory or package.module:factory")
     pretrained: str | None = option(None, "a Hugging Face repository, or a safetensors file")
+    frozen: tuple[str, ...] | str | None = option(
+        None, "patterns of the parameters that are never trained or sent"
+    )
+    personal: tuple[str, ...] | str | None = option(
+        None, "patterns of the parameters that are trained and kept, but never sent"
+    )
+    lora: int | None = option(None, "rank of an adapter beside each frozen layer", ge=1, le=4096)
+
+    def patterns(self, key: str) -> tuple[str, ...]:
+        given = getattr(self, key) or ()
+        return (given,) if isinstance(given, str) else given
 
 
 class AttackChoice(Options):

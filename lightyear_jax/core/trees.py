@@ -38,6 +38,31 @@ def merge(part: Tree, whole: Tree) -> Tree:
     return jax.tree.map(lambda old, new: old if new is None else new.astype(old.dtype), whole, part)
 
 
+def select(tree: Tree, keeps: Callable[[str], bool]) -> Tree:
+    """With None for the leaves whose names it does not keep."""
+    return jax.tree.map_with_path(lambda at, leaf: leaf if keeps(path_name(at)) else None, tree)
+
+
+def within(tree: Tree, like: Tree) -> Tree:
+    """`tree`, in the places where `like` has leaves."""
+    if isinstance(like, dict):
+        return {name: within(tree[name], branch) for name, branch in like.items()}
+    return jax.tree.map(lambda a, b: None if a is None else b, like, tree, is_leaf=_is_none)
+
+
+def joined(first: Tree, second: Tree) -> Tree:
+    """`first`, with `second`'s leaves where it has None or lacks a key."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, dict):
+        return {name: joined(first.get(name), second.get(name)) for name in first | second}
+    return jax.tree.map(lambda a, b: b if a is None else a, first, second, is_leaf=_is_none)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
 def add(a: Tree, b: Tree, scale: ArrayLike = 1.0) -> Tree:
     """a + scale · b."""
     return optax.tree.add_scale(a, scale, b)

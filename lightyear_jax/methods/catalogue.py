@@ -9,11 +9,14 @@ from lightyear_jax.methods.peer.dfedavgm import DFedAvgM
 from lightyear_jax.methods.peer.dfedsam import DFedSam
 from lightyear_jax.methods.peer.dispfl import DisPfl
 from lightyear_jax.methods.peer.dpsgd import DPsgd
+from lightyear_jax.methods.peer.fedfomo import FedFomo
+from lightyear_jax.methods.peer.gradient_tracking import GradientTracking
 from lightyear_jax.methods.peer.lightyear import Lightyear
 from lightyear_jax.methods.peer.lightyear_guarded import LightyearGuarded
 from lightyear_jax.methods.peer.lightyear_shielded import LightyearShielded
 from lightyear_jax.methods.peer.local import Local
 from lightyear_jax.methods.peer.oracle import Oracle
+from lightyear_jax.methods.peer.qg_momentum import QgMomentum
 from lightyear_jax.methods.peer.scclip import ScClip
 from lightyear_jax.methods.peer.ubar import Ubar
 from lightyear_jax.methods.rounds.rule import Rule
@@ -24,11 +27,17 @@ from lightyear_jax.methods.server.centered_clipping import CenteredClipping
 from lightyear_jax.methods.server.cfl import Cfl
 from lightyear_jax.methods.server.ditto import Ditto
 from lightyear_jax.methods.server.elastic import Elastic
+from lightyear_jax.methods.server.fedadam import FedAdam
 from lightyear_jax.methods.server.fedavg import FedAvg
 from lightyear_jax.methods.server.fedavgm import FedAvgM
+from lightyear_jax.methods.server.fedbn import FedBn
 from lightyear_jax.methods.server.feddyn import FedDyn
+from lightyear_jax.methods.server.fedper import FedPer
 from lightyear_jax.methods.server.fedprox import FedProx
+from lightyear_jax.methods.server.fedrep import FedRep
 from lightyear_jax.methods.server.fedvg import FedVg
+from lightyear_jax.methods.server.fedyogi import FedYogi
+from lightyear_jax.methods.server.finetune import FineTune
 from lightyear_jax.methods.server.flame import Flame
 from lightyear_jax.methods.server.fltrust import FlTrust
 from lightyear_jax.methods.server.geometric_median import GeometricMedian
@@ -49,7 +58,10 @@ METHODS: dict[str, type[Rule]] = {
     "dfedavgm": DFedAvgM,
     "dpsgd": DPsgd,
     "dfedsam": DFedSam,
+    "gradient_tracking": GradientTracking,
+    "qg_momentum": QgMomentum,
     "dispfl": DisPfl,
+    "fedfomo": FedFomo,
     "balance": Balance,
     "scclip": ScClip,
     "ubar": Ubar,
@@ -58,12 +70,18 @@ METHODS: dict[str, type[Rule]] = {
     "ntk_fl": NtkFl,
     "fedavg": FedAvg,
     "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
     "fedprox": FedProx,
     "scaffold": Scaffold,
     "feddyn": FedDyn,
     "elastic": Elastic,
     "fedvg": FedVg,
     "ditto": Ditto,
+    "fedper": FedPer,
+    "fedrep": FedRep,
+    "fedbn": FedBn,
+    "finetune": FineTune,
     "krum": Krum,
     "afa": Afa,
     "asmr": Asmr,

@@ -31,11 +31,14 @@ class Model:
     Attributes:
       on_cpu: whether `train` and `logits` are rewritten for a CPU; None asks the default backend.
         `forward` is always the model as its author wrote it.
+      frozen, personal: names of leaves, which only a `Divided` model has.
       precision: of the products in `train` and `logits`, by JAX's name; None is its default.
     """
 
     on_cpu: bool | None = None
     precision: str | None = None
+    frozen: frozenset[str] = frozenset()
+    personal: frozenset[str] = frozenset()
 
     def __init__(self, input_shape: tuple[int, ...]) -> None:
         self.input_shape = input_shape
@@ -53,6 +56,23 @@ class Model:
 
     def logits(self, variables: Variables, x: Array) -> Array:
         return as_logits(self._fast_forward(variables, x, None)[0])
+
+    @property
+    def whole(self) -> "Model":
+        """The model with its frozen and personal parameters where its author put them."""
+        return self
+
+    def divide(self, variables: Variables) -> Variables:
+        """This model's variables, from the whole one's."""
+        return variables
+
+    def join(self, variables: Variables) -> Variables:
+        """Undo `divide`, but for the frozen leaves."""
+        return variables
+
+    def complete(self, variables: Variables) -> Variables:
+        """Undo `divide`."""
+        return variables
 
     @cached_property
     def _fast_forward(self) -> Callable[..., tuple[Array, Variables]]:

@@ -21,10 +21,10 @@ class AfterFirstLayer(Model):
       weight: the name of W among the parameters.
     """
 
-    def __init__(self, whole: Model, weight: str) -> None:
-        super().__init__(trees.named_leaves(whole.shapes["params"])[weight].shape[1:])
-        self.whole, self.weight = whole, weight
-        self.on_cpu, self.precision = whole.on_cpu, whole.precision
+    def __init__(self, uncut: Model, weight: str) -> None:
+        super().__init__(trees.named_leaves(uncut.shapes["params"])[weight].shape[1:])
+        self.uncut, self.weight = uncut, weight
+        self.on_cpu, self.precision = uncut.on_cpu, uncut.precision
 
     @classmethod
     def of(cls, model: Model, batch: int) -> "AfterFirstLayer | None":
@@ -47,13 +47,13 @@ class AfterFirstLayer(Model):
         return trees.rebuilt(params, leaves.values())
 
     def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
-        program = _program(self.whole, len(x))
+        program = _program(self.uncut, len(x))
         product = _first_product(program.jaxpr)
 
         def handle(eqn: Any, operands: list[Any]) -> Sequence[Any]:
             return [x] if eqn is product else jaxprs.bind(eqn, operands)
 
-        unread = jnp.zeros((len(x), *self.whole.input_shape), jnp.float32)
+        unread = jnp.zeros((len(x), *self.uncut.input_shape), jnp.float32)
         outputs, updated = program.run(handle, unread, key, variables)
         return outputs, {**updated, "params": variables["params"]}
 

@@ -1,4 +1,4 @@
-"""Top-k sparsification and uniform quantisation of a tensor."""
+"""Top-k sparsification and quantisation of a tensor."""
 
 import math
 from typing import NamedTuple
@@ -24,6 +24,26 @@ def kth_largest(magnitudes: Array, k: Array | int) -> Array:
 
     found = lax.bitcast_convert_type(lax.fori_loop(0, 31, refine, jnp.int32(0)), jnp.float32)
     return jnp.where(k > 0, found, jnp.inf)
+
+
+def largest(magnitudes: Array, among: Array, count: Array | int) -> Array:
+    """Flags of exactly the `count` largest entries `among`, or of all. Ties go to the first."""
+    threshold = kth_largest(jnp.where(among, magnitudes, 0), count)
+    above, tied = among & (magnitudes > threshold), among & (magnitudes == threshold)
+    places = count - above.sum()
+
+    def first_tied() -> Array:  # a running sum costs as much as the threshold did
+        return tied & (jnp.cumsum(tied).reshape(tied.shape) <= places)
+
+    return jnp.asarray(above | lax.cond(tied.sum() <= places, lambda: tied, first_tied))
+
+
+def unbiased_levels(key: Array, vector: Array, levels: int) -> Array:
+    """QSGD (Alistarh et al., 2017): ‖u‖ sign(u) ⌊s|u|/‖u‖ + U(0, 1)⌋/s, with s `levels`."""
+    gap = jnp.linalg.norm(vector) / levels
+    heights = jnp.abs(vector) / jnp.where(gap > 0, gap, 1)
+    rounds_up = jax.random.uniform(key, vector.shape, vector.dtype) < heights % 1
+    return jnp.asarray(gap * jnp.sign(vector) * (jnp.floor(heights) + rounds_up))
 
 
 class Codebook(NamedTuple):
@@ -56,8 +76,12 @@ def quantised(tree: Tree, bits: int) -> Tree:
 
 
 def sparse_bits(entries: int, share: float | None, bits: int) -> int:
-    """Bits for `share` of a tensor's entries, placed by a bitmap or by 32-bit indices."""
+    """Bits for `share` of a tensor's entries, or for all."""
     if share is None:
         return entries * bits
-    kept = math.ceil(share * entries)
+    return placed_bits(entries, math.ceil(share * entries), bits)
+
+
+def placed_bits(entries: int, kept: int, bits: int) -> int:
+    """Bits for `kept` values, placed by a bitmap or by 32-bit indices."""
     return kept * bits + min(entries, 32 * kept)

@@ -63,6 +63,8 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.loaded.dataset.role,
+            "epsilon does not cover the mean of what stays with the clients": key.endswith("global")
+            and not experiment.method.has_global_score,
             "a model or its output is not finite": scores.get("diverged", False),
             f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
             "AUROC needs two classes in a split": metric == "auroc",
@@ -91,17 +93,17 @@ def _number(value: Any) -> float | None:
 def _scores(
     names: tuple[metrics.Metric, ...], method: Round[Any], state: State, federation: Federation
 ) -> Tree:
-    logits = method.trainer.model.logits
+    logits = method.trainer.model.whole.logits
     common, own = method.model_parts(state)
 
     def of_client(samples: Samples, own: Variables, common: Variables) -> Tree:
-        predict = partial(logits, {**common, **own})
+        predict = partial(logits, trees.joined(own, common))
         return metrics.combine(names, metrics.tally(names, predict, samples), samples)
 
     def of_both(test: Samples, validation: Samples, own: Variables, common: Variables) -> Tree:
         """One loop compiles the model once, and needs half the scratch memory of two."""
         rows = metrics.tally(
-            names, partial(logits, {**common, **own}), test.followed_by(validation)
+            names, partial(logits, trees.joined(own, common)), test.followed_by(validation)
         )
         return [
             metrics.combine(names, trees.take(rows, start + jnp.arange(part.capacity)), part)
@@ -109,7 +111,7 @@ def _scores(
         ]
 
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
-        return method.pipeline.attack.measure(partial(logits, {**common, **own}), samples)
+        return method.pipeline.attack.measure(partial(logits, trees.joined(own, common)), samples)
 
     axis, each = federation.axis, partial(map_clients, federation.axis, shared=(common,))
     splits = (federation.test, federation.validation)
@@ -132,7 +134,7 @@ def _scores(
         )
     elif method.pipeline.attack.measure_name:
         per_client["attack"] = each(effect, federation.test, own)
-    if (test := federation.global_test) is None:
+    if (test := federation.global_test) is None or not method.has_global_score:
         return per_client, None
     model = method.global_model(state)
     part = -(-test.capacity // federation.axis.mesh.size)
@@ -161,7 +163,8 @@ def _ranked(
         test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(len(rows)))
         for rows in np.array_split(rng.permutation(test.capacity), 2)
     )
-    models = method.client_models(state)
+    method = method.holding(state)
+    models = method.trainer.model.divide(method.client_models(state))
 
     def score(model: Variables, samples: Samples) -> Array:
         return metrics.score(metric, partial(method.trainer.model.logits, model), samples)[0]

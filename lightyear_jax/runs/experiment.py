@@ -15,6 +15,7 @@ from lightyear_jax.config import loading, parsing
 from lightyear_jax.config.dotted import Source
 from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.config.resolved import Config
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
@@ -26,14 +27,14 @@ from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
-from lightyear_jax.models import catalogue, pretrained
+from lightyear_jax.models import catalogue, patterns, pretrained
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.network import topology
 from lightyear_jax.runs import devices, placement, trials
 from lightyear_jax.runs.placement import Footprint
 from lightyear_jax.stages.pipeline import Pipeline
-from lightyear_jax.training import sample_space
+from lightyear_jax.training import optimizers, sample_space
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -118,17 +119,17 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     graph = None
     if config.traits.uses_graph:
         graph = topology.draw(config.topology, clients, config.run.rounds, seed)
-    model = create_model(config, len(dataset.classes), dataset.x.shape[1:])
-    catalogue.check_output(model, len(dataset.classes), dataset.segmentation)
+    base = create_model(config, len(dataset.classes), dataset.x.shape[1:])
+    catalogue.check_output(base, len(dataset.classes), dataset.segmentation)
+    model = _divided(config, base)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Role.TRAIN].astype(int)
     with plugins.blame_user_code():
         trainer = _trainer(config, model, sizes.mean(), capacities[Role.TRAIN])
-        stages = OrderedDict((name, stage.part) for name, stage in config.stages.items())
-        for stage in (config.attack.part, *stages.values()):
+        pipeline = _pipeline(config, model)
+        for stage in (pipeline.attack, *pipeline.stages.values()):
             trials.of_stage(stage, model, dataset.y.shape[1:])
         trials.of_own_functions(trainer, config.eval, dataset.y.shape[1:])
-        pipeline = Pipeline(config.attack.part, stages, config.defence)
         pipeline = pipeline.resolve(roster_of(config.traits, clients, len(attackers)))
     facts = RunFacts(
         trainer=trainer,
@@ -140,6 +141,10 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         attackers=len(attackers),
         segmentation=dataset.segmentation,
         budget=placement.largest_budget(config.compute, offered),
+        rounds=config.run.rounds,
+        eval_every=config.eval.every,
+        slots=0 if graph is None else graph[0].shape[2],
+        dynamic=config.topology.dynamic,
     )
     with plugins.blame_user_code():
         rule = config.method.part.resolve(facts)
@@ -155,7 +160,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     weights = None
     if config.model.head.pretrained:
         file = pretrained.locate(config.model.head.pretrained)
-        weights = pretrained.read(file, config.model.name, model.shapes)
+        weights = pretrained.read(file, config.model.name, base.shapes)
     arrays_on = partial(
         ClientArrays,
         dataset,
@@ -181,6 +186,22 @@ def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
     device = (devices.on_cpu(config.compute), config.compute.precision)
     source, options = config.model.part, config.model.options
     return catalogue.create(source, options, classes, image, projection, *device)
+
+
+def _divided(config: Config, base: Model) -> Model:
+    head, kept = config.model.head, frozenset(config.traits.personal_leaves(base))
+    frozen, personal = head.patterns("frozen"), head.patterns("personal")
+    return patterns.divided(base, frozen, personal, head.lora, kept)
+
+
+def _pipeline(config: Config, model: Model) -> Pipeline:
+    stages = OrderedDict((name, stage.part) for name, stage in config.stages.items())
+    server = config.server if config.server.is_on else None
+    if server:
+        params = jax.eval_shape(trees.floats, model.shapes["params"])
+        optimizers.check(server.optimizer, params, "server.optimizer")
+    parts = (config.defence, config.network, config.privacy, config.compression, server)
+    return Pipeline(config.attack.part, stages, *parts)
 
 
 def _trainer(config: Config, model: Model, size: float, capacity: int) -> Trainer:

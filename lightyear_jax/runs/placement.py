@@ -121,4 +121,4 @@ def _plan_bytes(
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
     lists = facts.clients * RAM_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
     process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
-    return arrays, Footprint(device, process, trees.nbytes((state, model.shapes)))
+    return arrays, Footprint(device, process, trees.nbytes((state, model.whole.shapes)))

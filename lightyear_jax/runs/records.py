@@ -49,6 +49,17 @@ def description(experiment: Experiment) -> Record:
 
 
 def diagnostics(info: Info, clients: int) -> Record:
+    if "present" not in info:
+        return _decisions(info, clients)
+    ids, present = np.asarray(info.get("cohort", np.arange(clients))), info["present"]
+    order = np.argsort(ids)[: np.sum(ids < clients)]  # without the empty slots
+    absent = {"absent": ids[order][~present[order]].tolist()}
+    if "weights" in info:
+        info = info | {"cohort": info["cohort"][order], "weights": info["weights"][order]}
+    return _decisions(info, clients) | absent
+
+
+def _decisions(info: Info, clients: int) -> Record:
     if {"neighbours", "accepted", "scores"} <= info.keys():
         selection = (info["neighbours"], info["accepted"], info["scores"])
         neighbours, accepted, scores = (table[:clients] for table in selection)

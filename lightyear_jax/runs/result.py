@@ -23,7 +23,7 @@ from lightyear_jax.runs import checkpoints, prediction
 from lightyear_jax.runs.folder import Record, RunFolder
 
 Weights = tuple[Variables, Variables, Variables]
-"""The collections that clients have in common, a stack of their own, and the global model."""
+"""The variables that clients have in common, a stack of their own, and the global model."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Result:
         """Each client's variables, as a stack of [clients, ...]."""
         common, own, _ = self._opened[1]
         clients = len(self.summary["per_client"])
-        return {**trees.repeat(common, clients), **trees.take(own, slice(clients))}
+        return dict(trees.joined(trees.take(own, slice(clients)), trees.repeat(common, clients)))
 
     @property
     def global_model(self) -> Variables:
@@ -70,7 +70,7 @@ class Result:
         if client is not None:
             if client not in range(clients := len(self.summary["per_client"])):
                 raise InputError(f"There is no client {client}. Give 0 to {clients - 1}, or None.")
-            variables = {**common, **trees.take(own, client)}
+            variables = trees.joined(trees.take(own, client), common)
         batches = prediction.batches(images, self._description, model.chunk)
         return np.concatenate(
             [np.asarray(model.logits(variables, jnp.asarray(x))) for x in batches]

@@ -45,7 +45,11 @@ def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: S
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
-    is_staged = facts.pipeline.at() or facts.pipeline.attack.poisons_data
+    is_staged = (
+        facts.pipeline.at()
+        or not facts.pipeline.network.is_perfect
+        or facts.pipeline.attack.poisons_data
+    )
     each = Traits.of(method.rule).copies_a_client * (1.5 if is_staged else 1)
     each += _TAILORING * facts.pipeline.attack.tailors
     combining = clients * kept + int(each * method.clients_at_once * weights / count)

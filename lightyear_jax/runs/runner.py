@@ -129,7 +129,7 @@ class _Run:
             self.metrics,
             self.description,
             lambda: (
-                method.trainer.model,
+                method.trainer.model.whole,
                 (*method.model_parts(state), programs.global_model(state)),
             ),
         )
@@ -196,13 +196,15 @@ class _Run:
 
     def _summary(self, scores: Record) -> Record:
         experiment, mesh = self.experiment, self.experiment.arrays.axis.mesh
+        own, reasons = experiment.method.summary(len(self.metrics))
         summary = {
             "format_version": FORMAT_VERSION,
             "status": "diverged" if scores.get("diverged") else "done",
             "round": len(self.metrics),
             "metric": str(self.config.eval.metric),
             **{key: value for key, value in scores.items() if key != "diverged"},
-            "null_reasons": evaluation.null_reasons(experiment, scores),
+            **own,
+            "null_reasons": evaluation.null_reasons(experiment, scores) | reasons,
             "attackers": experiment.attackers.tolist(),
             "client_sizes": experiment.arrays.assignment.sizes.sum(0).tolist(),
             "data_hash": experiment.loaded.dataset.digest,

@@ -42,7 +42,8 @@ def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[i
     own = train.schedule
     if isinstance(own, Own) and _traced("train.schedule", own, trainer.learning_rate, 0).shape:
         raise InputError(f"train.schedule: {own} must give one learning rate a round.")
-    optimizers.check(train.optimizer, jax.eval_shape(trees.floats, model.shapes["params"]))
+    trained = model.join(model.shapes)["params"]
+    optimizers.check(train.optimizer, jax.eval_shape(trees.floats, trained))
     if isinstance(loss := train.loss, Own):
         _traced("train.loss", loss, partial(losses.per_sample, loss, "train.loss"), logits, y)
     for metric in (scores.metric, *scores.also):

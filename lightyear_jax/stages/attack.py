@@ -78,6 +78,12 @@ class Attack(Stage):
         cls._hidden = Stage._hidden + (() if cls.forges else ("negative_variance",))
 
     @property
+    def reads_others(self) -> bool:
+        """Whether what attackers send may depend on other clients' data."""
+        kind = type(self)
+        return self.tailors or kind.observe is not Attack.observe or kind.apply is not Attack.apply
+
+    @property
     def persists(self) -> bool:
         """Whether attackers keep the model that they trained on poison as their own."""
         return False

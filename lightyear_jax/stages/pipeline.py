@@ -1,4 +1,4 @@
-"""A run's stages, in order, with the keys and the state of each."""
+"""The parts around a rule, and its stages in order, with the keys and the state of each."""
 
 from collections import OrderedDict
 from collections.abc import Collection
@@ -14,9 +14,13 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.stages.attack import Attack
+from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence
+from lightyear_jax.stages.privacy import Privacy
 from lightyear_jax.stages.stage import Context, Messages, Place, Roster, Stage
+from lightyear_jax.training.server_optimizer import ServerOptimizer
 
 PLACES: tuple[Place, ...] = get_args(Place)
 SENDING: tuple[Place, ...] = ("privatise", "attack", "compress")
@@ -30,14 +34,21 @@ class Pipeline(struct.PyTreeNode):
     attack: Attack
     stages: OrderedDict[str, Stage]
     defence: Defence = struct.field(default_factory=Defence)
+    network: Reliability = struct.field(default_factory=Reliability)
+    privacy: Privacy = struct.field(default_factory=Privacy)
+    compression: Compression = struct.field(default_factory=Compression)
+    server: ServerOptimizer | None = None
 
     def resolve(self, roster: Roster) -> "Pipeline":
         stages = OrderedDict((name, stage.resolve(roster)) for name, stage in self.stages.items())
-        return Pipeline(self.attack.resolve(roster), stages, self.defence.resolve(roster))
+        attack, defence = self.attack.resolve(roster), self.defence.resolve(roster)
+        return self.replace(attack=attack, stages=stages, defence=defence)
 
     def at(self, places: Collection[Place] = PLACES) -> dict[str, Stage]:
         """The stages that act at `places`. An attack on data alone has no part here."""
         named = {**({"attack": self.attack} if self.attack.forges else {}), **self.stages}
+        named |= {"privacy": self.privacy} if self.privacy.is_on else {}
+        named |= {"compression": self.compression} if self.compression.is_on else {}
         named |= {"defence": self.defence} if self.defence.steps else {}
         return {name: s for place in places for name, s in named.items() if s.place == place}
 
@@ -49,6 +60,17 @@ class Pipeline(struct.PyTreeNode):
             if stage.reads_updates or not of_updates:
                 raise InputError(f"[{name}] {type(stage).__name__} has no meaning here: {reason}")
 
+    def refuse_tables(self, reason: str, *tables: str) -> None:
+        """Refuse those of the config's `tables` that are in use."""
+        in_use = {
+            *self.at(),
+            "server" * bool(self.server),
+            "network" * (not self.network.is_perfect),
+        }
+        for table in tables:
+            if table in in_use:
+                raise InputError(f"[{table}] has no meaning here: {reason}")
+
     def refuse_poison(self, reason: str) -> None:
         if self.attack.poisons_data:
             raise InputError(f"[attack] has no meaning here: {reason}")
@@ -58,7 +80,9 @@ class Pipeline(struct.PyTreeNode):
             self.refuse(reason, ["attack"])
 
     def refuse_server_stages(self) -> None:
-        self.refuse("peers have no server. Choose a server method.", ["pre_aggregate"])
+        reason = "peers have no server. Choose a server method."
+        self.refuse(reason, ["pre_aggregate"])
+        self.refuse_tables(reason, "privacy", "server")
 
     def init(
         self, key: Array, shapes: Variables, ids: Array, axis: ClientAxis

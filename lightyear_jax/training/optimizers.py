@@ -76,7 +76,7 @@ def _is_key(path: Any, value: Any) -> bool:
     return keys.is_key(value)
 
 
-def check(choice: str | Own, params: Any) -> None:
+def check(choice: str | Own, params: Any, key: str = "train.optimizer") -> None:
     """Refuse an optimiser that cannot take a step from a gradient alone."""
 
     def one_step(rate: Array, params: Any) -> Any:
@@ -92,6 +92,6 @@ def check(choice: str | Own, params: Any) -> None:
         raise
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(
-            f"train.optimizer = {choice} cannot take a step ({str(error).splitlines()[0]}). Give "
+            f"{key} = {choice} cannot take a step ({str(error).splitlines()[0]}). Give "
             "one that needs only gradients: a name, or a function from a learning rate to one."
         ) from error

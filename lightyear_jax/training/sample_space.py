@@ -53,7 +53,9 @@ def rest_of(
     model: Model, options: TrainOptions, size: float, capacity: int
 ) -> AfterFirstLayer | None:
     """The model after its first layer, if clients of `size` images, padded to `capacity`, gain."""
-    if not is_exact(options) or (rest := _cut(model, options.batch_size)) is None:
+    if model.frozen or not is_exact(options):
+        return None
+    if (rest := _cut(model.whole, options.batch_size)) is None:
         return None
     pixels, [width] = math.prod(model.input_shape), rest.input_shape
     steps = options.epochs * size * width * (1 + _PASS_OVER_WEIGHTS / options.batch_size)

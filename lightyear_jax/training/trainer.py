@@ -16,6 +16,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import plugins
 from lightyear_jax.models.adapter import Model, products_in
+from lightyear_jax.models.divided import Divided, Names
 from lightyear_jax.models.first_layer import AfterFirstLayer
 from lightyear_jax.training import batches, losses, optimizers, sample_space, schedules
 from lightyear_jax.training.augment import augment
@@ -52,7 +53,7 @@ class Trainer(struct.PyTreeNode):
         return self.options.epochs * -(-samples.size // self.options.batch_size)
 
     def new_optimizer(self, variables: Variables) -> Tree:
-        return self._optimizer(0).init(trees.floats(variables["params"]))
+        return self._optimizer(0).init(trees.floats(self.model.join(variables)["params"]))
 
     def fit(
         self,
@@ -69,23 +70,31 @@ class Trainer(struct.PyTreeNode):
     ) -> tuple[Variables, Tree]:
         """Train for a round, and return the new variables and optimiser state.
 
+        Personal parameters are trained too, but the hooks and `train.proximal` do not see them.
+
         Args:
           penalty: parameters -> an extra term of the loss.
           transform: gradient, or (gradient, a key of the step's own) -> what the optimiser gets.
           probe: (parameters, gradient) -> the point whose gradient is used instead, as in SAM.
           one_batch: take a single step, whatever `train.epochs` says.
         """
-        rest = self.after_first_layer
+        shared = partial(trees.within, like=variables["params"])
+        rest, variables = self.after_first_layer, self.model.join(variables)
         is_plain = not (penalty or transform or probe or one_batch or self.poison)
         if rest and is_plain and sample_space.is_exact(self.options):
             with products_in(rest.precision):
-                return self._fit_in_sample_space(rest, key, variables, samples, round), optimizer
+                fitted = self._fit_in_sample_space(rest, key, variables, samples, round)
+            return self.model.divide(fitted), optimizer
         rule = self._optimizer(round)
         first = trees.floats(variables["params"])
         penalties = [penalty] if penalty else []
         if self.options.proximal is not None:
-            penalties.append(losses.proximal(first, self.options.proximal))
-        gradient = jax.grad(partial(self._training_loss, penalties, variables), has_aux=True)
+            penalties.append(losses.proximal(shared(first), self.options.proximal))
+
+        @partial(jax.grad, has_aux=True)
+        def gradient(params: Tree, *batch: Any) -> tuple[Array, Variables]:
+            loss, buffers = self._training_loss(variables, params, *batch)
+            return loss + sum(penalty(shared(params)) for penalty in penalties), buffers
 
         def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
             params, buffers, optimizer = carry
@@ -97,16 +106,33 @@ class Trainer(struct.PyTreeNode):
             batch = (buffers, key, x, y, share, samples.class_weights)
             grads, buffers = gradient(params, *batch)
             if probe:
-                grads, _ = gradient(probe(params, grads), *batch)
+                point = probe(shared(params), shared(grads))
+                grads, _ = gradient(trees.joined(point, params), *batch)
             if transform:
-                grads = _with_key(transform, grads, keys.derive(key, "transform"))
+                edited = _with_key(transform, shared(grads), keys.derive(key, "transform"))
+                grads = trees.joined(edited, grads)
             updates, optimizer = rule.update(grads, optimizer, params)
             return optax.apply_updates(params, updates), buffers, optimizer
 
         optimizer = optimizers.reseeded(optimizer, keys.derive(key, "optimizer"))
         start = (first, _buffers(variables), optimizer)
         params, buffers, optimizer = self._epochs(step, start, key, samples, one_batch)
-        return {**buffers, "params": trees.merge(params, variables["params"])}, optimizer
+        fitted = {**buffers, "params": trees.merge(params, variables["params"])}
+        return self.model.divide(fitted), optimizer
+
+    def fit_only(
+        self, names: Names, key: Array, variables: Variables, samples: Samples, round: Array
+    ) -> Variables:
+        """Train the parameters `names` with a fresh optimiser. No other is differentiated."""
+        joined = self.model.join(variables)
+        others = frozenset(trees.named_leaves({"params": joined["params"]})) - names
+        model = Divided(self.model, others).holding(joined)
+        trainer, free = self.replace(model=model, after_first_layer=None), model.divide(joined)
+        fitted, _ = trainer.fit(key, free, trainer.new_optimizer(free), samples, round)
+        return self.model.divide(trees.joined(fitted, joined))
+
+    def with_options(self, **changes: Any) -> "Trainer":
+        return self.replace(options=self.options.replace(**changes))
 
     def loss(self, variables: Variables, samples: Samples) -> Array:
         """The mean loss in evaluation mode; NaN on an empty split."""
@@ -157,7 +183,7 @@ class Trainer(struct.PyTreeNode):
         weights, rate = variables["params"], self.learning_rate(round)
         images, labels = samples.batch(slice(None))
         space = sample_space.SampleSpace.of(images, trees.named_leaves(weights)[rest.weight])
-        loss = partial(self.replace(model=rest)._training_loss, [], variables)
+        loss = partial(self.replace(model=rest)._training_loss, variables)
         gradient = jax.grad(loss, argnums=(0, 3), has_aux=True)
 
         def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
@@ -175,12 +201,7 @@ class Trainer(struct.PyTreeNode):
         return losses.per_image(self.model.logits(variables, x), y, weights, self.options)
 
     def _training_loss(
-        self,
-        penalties: list[Callable[[Tree], Array]],
-        like: Variables,
-        params: Tree,
-        buffers: Variables,
-        *batch: Any,
+        self, like: Variables, params: Tree, buffers: Variables, *batch: Any
     ) -> tuple[Array, Variables]:
         key, x, y, share, class_weights = batch
         weights = trees.merge(params, like["params"])
@@ -191,8 +212,7 @@ class Trainer(struct.PyTreeNode):
             )
         logits, updated = self.model.train({**buffers, "params": weights}, x, key)
         values = losses.per_image(logits, y, class_weights, self.options)
-        loss = jnp.sum(jnp.where(share > 0, share * values, 0))
-        return loss + sum(penalty(params) for penalty in penalties), _buffers(updated)
+        return jnp.sum(jnp.where(share > 0, share * values, 0)), _buffers(updated)
 
     def _optimizer(self, round: Array | int) -> Any:
         options = self.options

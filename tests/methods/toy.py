@@ -8,10 +8,12 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from lightyear_jax import build
+from lightyear_jax.core import trees
 from tests.helpers import flat
 
 SHAPES = [(6,), (4, 6), (3,), (6, 3)]  # bias and kernel of the hidden layer, then of the head
 CUTS = np.cumsum([np.prod(shape) for shape in SHAPES])[:-1]
+HEAD = np.arange(CUTS[-1] + 18) >= CUTS[1]
 LR, EPOCHS, ROUNDS, CLIENTS = 0.2, 2, 3, 5
 SGD = {"train.optimizer": "sgd", "train.lr": LR, "train.epochs": EPOCHS, "train.batch_size": 32}
 KEY = jax.random.key(0)
@@ -82,21 +84,40 @@ class Toy:
 
     def models(self, round=-1):
         common, own = jax.device_get(self.method.model_parts(self.states[round]))
-        return rows(own) if own else np.tile(flat(common), (CLIENTS, 1))
+        common = jax.tree.map(lambda leaf: np.stack([leaf] * CLIENTS), common)
+        return rows(trees.joined(own, common))
 
     def stepped(self, round, federation):
         """The state that would have followed `round` rounds, had the federation been another."""
         return _step(self.method, self.states[round], federation)[0]
+
+    def over(self, network, round):
+        """The state and info that would have followed `round` rounds on another network."""
+        method = self.method.replace(pipeline=self.method.pipeline.replace(network=network))
+        return _step(method, self.states[round], self.federation)
 
     def neighbours(self, round, client):
         graph = jax.device_get(self.federation.graph)
         index = round % len(graph.mask)
         return graph.neighbours[index, client][graph.mask[index, client]].tolist()
 
-    def sgd(self, theta, client, extra=lambda w: 0, steps=EPOCHS):
+    def sgd(self, theta, client, extra=lambda w: 0, steps=EPOCHS, moving=True):
         for _ in range(steps):
-            theta = theta - LR * (gradient(theta, *self.train[client]) + extra(theta))
+            theta = theta - LR * moving * (gradient(theta, *self.train[client]) + extra(theta))
         return theta
+
+    def trained(self, round, **how):
+        """Each client's model before that round, and after its training."""
+        start = self.models(round)
+        return start, np.array([self.sgd(start[k], k, **how) for k in range(CLIENTS)])
+
+    def sent(self, round):
+        return int(self.infos[round]["bytes_sent"])
+
+    def metropolis(self, round=0):
+        heard = np.array([np.isin(range(CLIENTS), self.neighbours(round, k)) for k in range(5)])
+        weights = heard / (1 + np.maximum.outer(heard.sum(1), heard.sum(1)))
+        return weights + np.diag(1 - weights.sum(1))
 
     def _split(self, samples):
         s = jax.device_get(samples)

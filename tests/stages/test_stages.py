@@ -91,14 +91,9 @@ def parts(tmp_path):
     return tmp_path / "parts.py"
 
 
-def trained(toy, round=0):
-    start = toy.models(round)
-    return start, np.array([toy.sgd(start[k], k) for k in range(5)])
-
-
 def test_a_stage_changes_what_peers_hear_but_not_what_they_keep():
     toy = Toy("dfedavg", {"stages.half.name": Scale})
-    start, after = trained(toy)
+    start, after = toy.trained(0)
     sent = start + 0.5 * (after - start)
     assert_close(toy.models(1), (sent.sum(0) - sent + after) / 5, 1e-5)
     assert int(toy.infos[0]["bytes_sent"]) == 20 * 51 * 2
@@ -107,7 +102,7 @@ def test_a_stage_changes_what_peers_hear_but_not_what_they_keep():
 def test_stages_act_by_their_place_and_a_server_counts_only_uploads():
     stages = {"stages.mix.name": Mix(), "stages.half.name": Scale()}
     toy = Toy("fedavg", stages | {"attack.name": Shift(), "attack.clients": [2]})
-    start, after = trained(toy)
+    start, after = toy.trained(0)
     updates = 0.5 * np.where(np.arange(5)[:, None] == 2, 4, after - start)
     step = toy.sizes / toy.sizes.sum() @ np.asarray(aggregators.nnm(updates, 1))
     assert_close(toy.models(1)[0], start[0] + step, 1e-5)
@@ -126,7 +121,7 @@ def test_ntk_dfl_passes_its_weights_through_the_stages():
 
 def test_a_server_renormalises_over_those_present_and_an_empty_round_changes_nothing():
     toy = Toy("fedavgm", {"stages.mute.name": Mute, "method.weighting": "uniform"})
-    _, after = trained(toy)
+    _, after = toy.trained(0)
     assert_close(toy.models(1)[0], np.delete(after, 1, 0).mean(0), 1e-5)
     assert_close(toy.states[2].shared, toy.states[1].shared, 0)
     assert [int(info["bytes_sent"]) // (4 * 51) for info in toy.infos] == [9, 5, 9]
@@ -138,9 +133,9 @@ def test_afa_does_not_hold_absence_against_a_client():
 
 def test_peers_do_not_hear_the_absent():
     toy = Toy("dfedavg", {"stages.mute.name": Mute})
-    _, after = trained(toy)
+    _, after = toy.trained(0)
     assert_close(toy.models(1)[:2], [np.delete(after, 1, 0).mean(0), after.mean(0)], 1e-5)
-    assert_close(toy.models(2), trained(toy, 1)[1], 1e-5)
+    assert_close(toy.models(2), toy.trained(1)[1], 1e-5)
     assert [int(info["bytes_sent"]) // (4 * 51) for info in toy.infos] == [16, 0, 16]
 
 
@@ -163,7 +158,7 @@ def test_states_resume_and_devices_change_only_rounding(parts, tmp_path, method)
 def test_a_sampled_clients_state_is_its_own(parts):
     settings = {"stages.late.name": f"{parts}:Delay", "method.clients_per_round": 2}
     toy = Toy("fedavg", settings | {"stages.late.noise": 0})
-    start, after = trained(toy)
+    start, after = toy.trained(0)
     sampled = np.isin(np.arange(5), toy.infos[0]["cohort"])
     kept = toy.states[1].per_client["stages.late"]
     found = [flat(jax.tree.map(lambda leaf, k=k: leaf[k], kept)) for k in range(5)]

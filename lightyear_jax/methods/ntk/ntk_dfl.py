@@ -39,12 +39,13 @@ class NtkDfl(NtkRule):
 
     def resolve(self, facts: RunFacts) -> Self:
         facts.pipeline.refuse_server_stages()
+        super().resolve(facts)
         if not self.average:
             facts.pipeline.refuse(
                 "with method.average = false, weights that are sent reach no one. "
                 "Unset it, or use label_flip or backdoor."
             )
-        return super().resolve(facts)
+        return self
 
     def bind(self, facts: RunFacts) -> "NtkDflRound":
         return NtkDflRound.sized(self.replace(momentum=self.momentum or None), facts)
@@ -59,15 +60,14 @@ class NtkDflRound(KernelRound[NtkDfl]):
         velocity = None if self.rule.momentum is None else trees.zeros_like(params)
         return {"model": models, "velocity": velocity, "start": self._kept(params)}, {}
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        assert federation.graph is not None
-        rule, own = self.rule, state.per_client
-        turn = Turn(key, state.round, federation, federation.ids)
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        rule, own, network = self.rule, state.per_client, self.pipeline.network
+        turn = Turn(key, state.round, federation, federation.ids).attended(network)
         start, velocity = trees.floats(own["model"]["params"]), own["velocity"]
         messages = turn.messages({"params": start}, {"params": own["start"]})
         messages, state = self.staged(SENDING, turn, state, messages)
-        neighbours, mask = federation.graph.at(state.round)
-        mask &= messages.present[neighbours]
+        neighbours, used = turn.links(messages.present)
+        mask = network.delivered(key, state.round, neighbours, used)
         if rule.average:
             sent = Exchange.on(federation.axis, messages.models, neighbours, mask)
             start, velocity = self._averaged(turn, messages, sent, own["model"], velocity)
@@ -80,13 +80,15 @@ class NtkDflRound(KernelRound[NtkDfl]):
             evolved = trees.merge({"params": trees.add(start, update)}, evolved)
 
         # Weights and velocities go out to be averaged. Then each part needs the current weights.
-        links, plain = mask.sum(), payload(self.message)
+        links, plain = used.sum(), payload(self.message)
         averaged = self.pipeline.message_bytes(plain, self.message) + plain * (velocity is not None)
-        samples = jnp.where(mask, self.samples_used(federation.train)[neighbours], 0).sum()
+        samples = jnp.where(used, self.samples_used(federation.train)[neighbours], 0).sum()
         weights = (links, rule.average * averaged + rule.batches * plain)
         traffic = Traffic.of([weights, *self.jacobian_traffic(links, samples)])
-        own = {"model": evolved, "velocity": velocity, "start": self._kept(start)}
-        return state.advanced(own), {"bytes_sent": traffic, "best_step": chosen}
+        after = {"model": evolved, "velocity": velocity, "start": self._kept(start)}
+        after = turn.unless_absent(after, {name: own[name] for name in after})
+        info: Info = {"bytes_sent": traffic, "best_step": chosen}
+        return state.advanced(after), info | turn.attendance
 
     def _kept(self, start: Tree) -> Tree:
         """A round opens by sending the last one's result, so its update needs that one's start."""

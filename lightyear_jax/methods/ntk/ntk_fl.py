@@ -30,12 +30,15 @@ class NtkFl(NtkRule):
         return self.clients_per_round or max(1, min(facts.degree, facts.clients))
 
     def resolve(self, facts: RunFacts) -> Self:
+        super().resolve(facts)
+        reason = "ntk_fl's server takes no mean of updates. Choose a method such as fedavg."
+        facts.pipeline.refuse_tables(reason, "privacy", "server")
         facts.pipeline.refuse(
             "ntk_fl's clients send Jacobians and labels, but no weights. "
             "Use label_flip or backdoor, or another method."
         )
         check_cohort(self.members(facts), facts.clients)
-        return super().resolve(facts).replace(clients_per_round=self.members(facts))
+        return self.replace(clients_per_round=self.members(facts))
 
     def bind(self, facts: RunFacts) -> "NtkFlRound":
         return NtkFlRound.sized(self, facts)
@@ -49,11 +52,14 @@ class NtkFlRound(KernelRound[NtkFl]):
     def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         return {}, {"model": self.initial_model(key, federation.pretrained)}
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         turn = Turn.of_cohort(key, state.round, federation, self.rule.clients_per_round or 1)
+        network = self.pipeline.network
+        turn = turn.attended(network)
         ids, train = turn.ids, trees.take(federation.train, turn.ids)
-        counts, everyone = self.samples_used(train), jnp.ones(len(ids), bool)
-        members = Members(jnp.arange(len(ids)), counts, everyone, turn.attackers)
+        sent, everyone = turn.taking_part, jnp.ones(len(ids), bool)
+        heard, counts = network.uploaded(key, state.round, ids, sent), self.samples_used(train)
+        members = Members(jnp.arange(len(ids)), counts * heard, everyone, turn.attackers)
         model, chosen = self.evolve(
             self.gather(self.pool(turn, train), members, operator.call),
             state.shared["model"],
@@ -61,6 +67,10 @@ class NtkFlRound(KernelRound[NtkFl]):
             trees.take(train, 0),
             self.trainer.learning_rate(state.round),
         )
-        weights = (len(ids), self.rule.batches * payload(self.message))
-        traffic = Traffic.of([weights, *self.jacobian_traffic(len(ids), counts.sum())])
-        return state.advanced(shared={"model": model}), {"bytes_sent": traffic, "best_step": chosen}
+        model = trees.where(heard.any(), model, state.shared["model"])
+        weights = (sent.sum(), self.rule.batches * payload(self.message))
+        traffic = Traffic.of([weights, *self.jacobian_traffic(sent.sum(), (counts * sent).sum())])
+        info: Info = {"bytes_sent": traffic, "best_step": chosen}
+        if turn.present is not None:
+            info["cohort"] = ids
+        return state.advanced(shared={"model": model}), info | turn.attendance

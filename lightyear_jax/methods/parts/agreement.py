@@ -51,8 +51,15 @@ class AgreementRule(PeerRule):
         return *self.damping.average(gathering, self.choose(gathering, scores)), scores
 
     def resolve(self, facts: RunFacts) -> Self:
+        model = facts.trainer.model
         if self.layer is not None:
-            facts.trainer.model.anatomy.parameters([self.layer])
+            model.whole.anatomy.parameters([self.layer])
+        is_blind = self.score == "logits" and self.layer is None and model.frozen
+        if is_blind and model.final_parameters == model.anatomy.parameters():
+            warn(
+                "Only the final layer is shared, which method.score = logits cannot see: every "
+                "neighbour will agree. Use softmax."
+            )
         least = self.least_validation(facts.segmentation)
         short = np.flatnonzero(facts.validation_sizes < least)
         remedy = "Raise the validation share of data.split, or give the clients more data."
@@ -78,9 +85,10 @@ class AgreementRule(PeerRule):
 
         def signature(model: Variables) -> alignment.Signature:
             score: alignment.Score = self.score  # type: ignore[assignment]
-            return alignment.signature(
-                peer.trainer.model, model, x, samples.real, self.layer, score, chunk
-            )
+            network = peer.trainer.model
+            if score != "full":  # the final layer has a kernel even if it is frozen or personal
+                network, model = network.whole, network.complete(model)
+            return alignment.signature(network, model, x, samples.real, self.layer, score, chunk)
 
         own, enough = signature(peer.model), samples.size >= self.least_validation(segmentation)
         return lambda theirs: jnp.where(enough, own.alignment(signature(theirs)), jnp.nan)

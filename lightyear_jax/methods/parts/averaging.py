@@ -34,6 +34,17 @@ class AveragingRule(ServerRule):
         return self.weighting == "fedvg" and self.norm != "delta"
 
     @property
+    def takes_plain_mean(self) -> bool:
+        kind = type(self)
+        is_own = kind.weigh is not AveragingRule.weigh or kind.aggregate is not ServerRule.aggregate
+        return self.weighting != "fedvg" and not (is_own or self.reads_each_update)
+
+    @property
+    def reads_each_update(self) -> bool:
+        """Whether `update` needs more of a cohort than its mean."""
+        return type(self).update is not ServerRule.update
+
+    @property
     def unused(self) -> set[str]:
         return set() if self.weighting == "fedvg" else {"norm", "granularity", "blend"}
 

@@ -17,7 +17,7 @@ from lightyear_jax.methods import Client, PeerRule, option
 from lightyear_jax.methods.parts.gossip import bits_option, in_bits
 from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.network.compression import kth_largest, sparse_bits
+from lightyear_jax.network.compression import largest, sparse_bits
 from lightyear_jax.network.traffic import payload
 
 
@@ -48,7 +48,7 @@ class DisPfl(PeerRule):
 
     def new_memory(self, key: Array, model: Variables) -> Tree:
         def draw(key: Array, leaf: Array, kept: int) -> Array:
-            return _largest(jax.random.uniform(key, leaf.shape), jnp.ones(leaf.shape, bool), kept)
+            return largest(jax.random.uniform(key, leaf.shape), jnp.ones(leaf.shape, bool), kept)
 
         params = trees.floats(model["params"])
         return trees.map_random(draw, key, params, erk_counts(params, self.density))
@@ -64,8 +64,8 @@ class DisPfl(PeerRule):
 
         def move(mask: Array, weights: Array, gradient: Array) -> Array:
             count = jnp.ceil(share * mask.sum()).astype(int) * ~mask.all()
-            kept = _largest(jnp.abs(weights), mask, mask.sum() - count)
-            return kept | _largest(jnp.abs(gradient), ~kept, count)
+            kept = largest(jnp.abs(weights), mask, mask.sum() - count)
+            return kept | largest(jnp.abs(gradient), ~kept, count)
 
         key = keys.derive(client.key, "regrow")
         batch = client.samples.drawn(key, client.trainer.options.batch_size)
@@ -124,13 +124,6 @@ def erk_counts(params: Tree, density: float) -> Tree:
             break
         dense |= counts > sizes
     return trees.rebuilt(params, np.clip(np.rint(counts), 1, sizes).astype(int).tolist())
-
-
-def _largest(magnitudes: Array, among: Array, count: Array | int) -> Array:
-    """Flags of exactly the `count` largest entries `among`. Ties go to the first."""
-    threshold = kth_largest(jnp.where(among, magnitudes, 0), count)
-    above, tied = among & (magnitudes > threshold), among & (magnitudes == threshold)
-    return above | (tied & (jnp.cumsum(tied).reshape(tied.shape) <= count - above.sum()))
 
 
 def _masked(tree: Tree, mask: Tree) -> Tree:

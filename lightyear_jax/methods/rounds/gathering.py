@@ -70,12 +70,14 @@ class Gathering:
 
     Attributes:
       train, keys: a stack of their training splits, and a key for each that is new each round.
+      offered: [clients, degree] flags of the messages that each could have asked for.
     """
 
     peers: Peer
     exchange: Exchange
     train: Samples
     keys: Array
+    offered: Array
 
     def each(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
         """`fn(peer, ...)` for each peer and its rows of `stacks`."""

@@ -95,9 +95,17 @@ class NtkRule(Options):
         return kernel + max(jacobians, activations) + 3 * len(self.steps) * weights // 2
 
     def resolve(self, facts: RunFacts) -> Self:
+        facts.pipeline.refuse_tables(
+            "an NTK method's traffic is Jacobians. Set method.top_k or method.bits.", "compression"
+        )
         if facts.segmentation:
             raise InputError(
                 "NTK methods train classifiers, and the data has masks. Choose another."
+            )
+        if facts.trainer.model.personal:
+            raise InputError(
+                "model.personal has no meaning here: others need all of a model's weights to take "
+                "its Jacobian. Unset it, or choose another method."
             )
         evolution.check_settings(self.steps, self.loss, self.solver)
         if self.codec and self.backend != "auto":

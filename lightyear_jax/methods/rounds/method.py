@@ -18,6 +18,7 @@ class Info(TypedDict, total=False):
       bytes_sent: read it outside `jit`, with `int()` or `.total`.
       neighbours, accepted, scores: [clients, degree], from a peer rule that selects.
       cohort, weights: [cohort] ids and weights, from a server.
+      present: flags of the clients, or of the cohort, that took part, if any can be absent.
       best_step: the t that each kernel evolution chose.
 
     >>> int(Info(bytes_sent=4 * 1000)["bytes_sent"])
@@ -30,6 +31,7 @@ class Info(TypedDict, total=False):
     scores: Array
     cohort: Array
     weights: Array
+    present: Array
     best_step: Array
 
 
@@ -91,8 +93,9 @@ class Method(struct.PyTreeNode):
     def client_models(self, state: State) -> Variables:
         """Each client's own model, as a stack of [clients, ...]."""
         common, own = self.model_parts(state)
-        return {**trees.repeat(common, self.clients), **trees.take(own, slice(self.clients))}
+        own = trees.take(own, slice(self.clients))
+        return dict(trees.joined(own, trees.repeat(common, self.clients)))
 
     def model_parts(self, state: State) -> tuple[Variables, Variables]:
-        """The collections that all clients have in common, and a padded stack of their own."""
+        """The variables that all clients have in common, and a padded stack of their own."""
         return state.shared.get("model", {}), state.per_client.get("model", {})

@@ -62,6 +62,9 @@ class OwnMethod:
     def resolve(self, facts: RunFacts) -> "OwnMethod":
         remedy = "a whole method decides what is sent. Write a PeerRule or a ServerRule instead."
         facts.pipeline.refuse(remedy)
+        facts.pipeline.refuse_tables(remedy, "network", "server")
+        if facts.trainer.model.whole is not facts.trainer.model:
+            raise InputError(f"model.frozen and model.personal have no meaning here: {remedy}")
         if facts.attackers:
             facts.pipeline.refuse_poison(remedy)
         return self
@@ -104,7 +107,7 @@ class OwnRound(Round[Callable[[], Any]]):
     def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         return self._packed(self.rule().init(key, federation), federation)
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         own, info = self.rule().step(key, self._unpacked(state), federation)
         after = state.advanced(*self._packed(own, federation))
         with refusing("A method's step must return a state of the shapes and types that it got."):

@@ -1,6 +1,7 @@
 """The peer round: train, pass the stages, exchange, and let a rule score, select and aggregate."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, Self, cast
 
@@ -16,6 +17,7 @@ from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.gathering import Gathering, Peer, scoring_nobody
 from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.methods.rounds.public_copies import PublicCopies
 from lightyear_jax.methods.rounds.round import Parts, Round
 from lightyear_jax.methods.rounds.rule import BatchStats, RunFacts, batch_stats_option, shared_part
 from lightyear_jax.methods.rounds.turn import Turn
@@ -23,6 +25,7 @@ from lightyear_jax.models.adapter import Model
 from lightyear_jax.network.exchange import Exchange
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
+from lightyear_jax.stages.compression import Compression
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -78,12 +81,22 @@ class PeerRule(Options):
     def message_bytes(self, shared: Variables) -> int:
         return payload(shared)
 
+    def requested(self, gathering: Gathering) -> Array:
+        """[clients, degree] flags of the messages that peers ask for. No other is sent."""
+        return gathering.offered
+
     def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
         """The new stack of shared float variables, and the [clients, degree] weights and scores."""
         scores = gathering.scores(self.scorer)
         weights = gathering.weights(self.weigh, scores)
         own = self.shared_floats(gathering.peers.model)
         return gathering.exchange.mix(own, weights), weights, scores
+
+    def remembered(
+        self, gathering: Gathering, weights: Array, scores: Array, models: Variables
+    ) -> Tree:
+        """The stack of memories, once `combine` has given these and the peers have new `models`."""
+        return gathering.peers.memory
 
     def working_bytes(self, model: Model) -> int:
         """What `combine` holds for one peer at a time, if that may exceed what training holds."""
@@ -101,10 +114,23 @@ class PeerRule(Options):
 
     def bind(self, facts: RunFacts) -> "PeerRound":
         facts.pipeline.refuse_server_stages()
-        return PeerRound.of(self, facts)
+        if not (facts.pipeline.compression.is_on and self.uses_graph):
+            copies = None
+        else:
+            message = shared_part(self.batch_stats, facts.trainer.model.shapes)
+            if self.message_bytes(message) != payload(message):
+                reason = "the method has a code of its own. Unset method.bits, or choose another."
+                facts.pipeline.refuse_tables(reason, "compression")
+            copies = PublicCopies.of(facts, message)
+        pipeline = facts.pipeline.replace(compression=Compression())
+        return PeerRound.of(self, replace(facts, pipeline=pipeline), copies)
 
 
 class PeerRound(Round[PeerRule]):
+    """`copies` takes the place of the pipeline's compression."""
+
+    copies: PublicCopies | None = None
+
     @property
     def message(self) -> Variables:
         return shared_part(self.rule.batch_stats, self.trainer.model.shapes)
@@ -116,46 +142,49 @@ class PeerRound(Round[PeerRule]):
 
         models = self.initial_models(key, federation, self.rule.same_init)
         seeds = keys.per_client(keys.derive(key, "memory"), federation.ids)
-        return {"model": models, **federation.axis.map(equip, seeds, models)}, {}
+        own = {"model": models, **federation.axis.map(equip, seeds, models)}
+        if self.copies:
+            own["compression"] = self.copies.init(trees.floats(models["params"]), len(seeds))
+        return own, {}
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         def train(trainer: Trainer, samples: Samples, key: Array, own: Parts) -> Tree:
             client = Client(key, state.round, federation.rounds, trainer, samples, **own)
             client = self.rule.train(client)
             return client.model, {name: getattr(client, name) for name in own}
 
-        rule, axis = self.rule, federation.axis
-        turn = Turn(key, state.round, federation, federation.ids)
+        rule, copies = self.rule, self.copies
+        turn = Turn(key, state.round, federation, federation.ids).attended(self.pipeline.network)
         own = {name: state.per_client[name] for name in ("model", "optimizer", "memory")}
-        outgoing, trained = self.trained(train, turn, own)
+        outgoing, trained = turn.unless_absent(self.trained(train, turn, own), (own["model"], own))
+        info: Info = {"bytes_sent": Traffic.of([(0, 0)])}
         if federation.graph is None:
-            return state.advanced(trained), {"bytes_sent": Traffic.of([(0, 0)])}
+            return state.advanced(trained), info | turn.attendance
 
         if not self.pipeline.attack.poisons_data:
             outgoing = trained["model"]  # one stack less
-        before, after = rule.shared_floats(own["model"]), rule.shared_floats(outgoing)
-        messages = turn.messages(rule.outgoing(before, after), before)
-        messages, state = self.staged(["privatise", "attack"], turn, state, messages)
-        messages = messages.replace(models=rule.encode(messages.models, axis))
-        messages, state = self.staged(["compress"], turn, state, messages)
-        neighbours, mask = federation.graph.at(state.round)
-        mask &= messages.present[neighbours]
+        messages, state = self._messages(turn, state, outgoing)
+        model, params = trained["model"], trees.floats(trained["model"]["params"])
+        if copies:
+            judged = copies.judged(turn, state.per_client["compression"], params)
+            model = trees.merge({"params": judged}, model)
+        gather = partial(self._gathering, own["model"], model, trained["memory"], messages)
+        exchange, sent = self._exchange(turn, messages, gather)
+        mixed, weights, scores = rule.combine(gathering := gather(turn, exchange))
+        if copies:
+            mixed = mixed | {"params": copies.stepped(params, judged, mixed["params"])}
+        after = {"model": trees.merge(mixed, trained["model"])}
+        after["memory"] = rule.remembered(gathering, weights, scores, after["model"])
+        after = turn.unless_absent(after, {name: own[name] for name in after})
 
-        exchange = Exchange.on(axis, messages.models, neighbours, mask)
-        gather = partial(self._gathering, own["model"], trained, messages)
-        if self.pipeline.attack.tailors:
-            exchange = self._tailored(turn, messages, exchange, gather)
-        mixed, weights, scores = rule.combine(gather(turn, exchange))
-
-        size = self.pipeline.message_bytes(rule.message_bytes(self.message), self.message)
-        info: Info = {"bytes_sent": Traffic.of([(mask.sum(), size)])}
+        info["bytes_sent"], state = self._traffic(state, exchange, sent)
         if rule.selective:
-            info["neighbours"], info["scores"] = neighbours, scores
-            info["accepted"] = mask & (weights != 0)
-        return state.advanced(trained | {"model": trees.merge(mixed, trained["model"])}), info
+            info["neighbours"], info["scores"] = exchange.neighbours, scores
+            info["accepted"] = exchange.mask & (weights != 0)
+        return state.advanced(trained | after), info | turn.attendance
 
     def global_model(self, state: State) -> Variables:
-        return self.rule.global_model(self.mean_model, state.per_client)
+        return self.completed(self.rule.global_model(self.mean_model, state.per_client), state)
 
     def training_bytes(self, facts: RunFacts) -> int:
         return max(super().training_bytes(facts), self.rule.working_bytes(self.trainer.model))
@@ -167,26 +196,65 @@ class PeerRound(Round[PeerRule]):
         each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
         return trees.nbytes(model.shapes) + rows * each
 
+    def _messages(self, turn: Turn, state: State, outgoing: Variables) -> tuple[Messages, State]:
+        rule = self.rule
+        before, after = rule.shared_floats(state.per_client["model"]), rule.shared_floats(outgoing)
+        messages = turn.messages(rule.outgoing(before, after), before)
+        messages, state = self.staged(["privatise", "attack"], turn, state, messages)
+        messages = messages.replace(models=rule.encode(messages.models, turn.federation.axis))
+        messages, state = self.staged(["compress"], turn, state, messages)
+        if self.copies is None:
+            return messages, state
+        public = state.per_client["compression"]
+        messages, public = self.copies.published(turn, public, messages, self.context(turn))
+        return messages, state.updated({"compression": public})
+
+    def _exchange(
+        self, turn: Turn, messages: Messages, gather: Callable[..., Gathering]
+    ) -> tuple[Exchange, Array]:
+        """What the peers hear, and [clients, degree] flags of what was sent, if only to be lost."""
+        neighbours, offered = turn.links(messages.present)
+        exchange = Exchange.on(turn.federation.axis, messages.models, neighbours, offered)
+        sent = self.rule.requested(gather(turn, exchange))
+        heard = self.pipeline.network.delivered(turn.key, turn.round, neighbours, sent)
+        exchange = replace(exchange, mask=heard)
+        if self.pipeline.attack.tailors:
+            exchange = self._tailored(turn, messages, exchange, gather)
+        return exchange, sent
+
+    def _traffic(self, state: State, exchange: Exchange, sent: Array) -> tuple[Traffic, State]:
+        size = self.pipeline.message_bytes(self.rule.message_bytes(self.message), self.message)
+        if self.copies is None:
+            return Traffic.of([(sent.sum(), size)]), state
+        public, sizes = state.per_client["compression"], (size, self.message)
+        traffic, public = self.copies.traffic(public, exchange, sent, *sizes)
+        return traffic, state.updated({"compression": public})
+
     def _gathering(
-        self, starts: Variables, trained: Parts, messages: Messages, turn: Turn, exchange: Exchange
+        self,
+        starts: Variables,
+        models: Variables,
+        memory: Tree,
+        messages: Messages,
+        turn: Turn,
+        exchange: Exchange,
     ) -> Gathering:
-        federation, neighbours = turn.federation, exchange.neighbours
-        assert federation.graph is not None
-        degrees = (federation.graph.at(turn.round)[1] & messages.present[neighbours]).sum(1)
+        federation, (neighbours, offered) = turn.federation, turn.links(messages.present)
         common = {"round": turn.round, "rounds": federation.rounds, "trainer": self.trainer}
         peers = Peer(
             **trees.repeat(common, len(federation.ids)),
-            model=trained["model"],
+            model=models,
             start=starts,
-            memory=trained["memory"],
+            memory=memory,
             validation=cast(Samples, federation.validation),
             size=federation.train.size,
             present=exchange.mask,
             sizes=messages.sizes[neighbours],
-            degrees=degrees[neighbours],
+            degrees=offered.sum(1)[neighbours],
             honest=turn.honest[neighbours],
         )
-        return Gathering(peers, exchange, cast(Samples, federation.train), turn.seeds("rule"))
+        train = cast(Samples, federation.train)
+        return Gathering(peers, exchange, train, turn.seeds("rule"), offered)
 
     def _tailored(
         self, turn: Turn, messages: Messages, exchange: Exchange, gather: Callable[..., Gathering]

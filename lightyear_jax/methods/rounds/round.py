@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.compute.samples import map_clients, of_clients
+from lightyear_jax.compute.unplaced import unplaced
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Method, State
+from lightyear_jax.methods.rounds.method import Info, Method, State
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits
 from lightyear_jax.methods.rounds.turn import Turn
+from lightyear_jax.models.divided import Divided
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.stages.stage import Place
@@ -56,7 +58,22 @@ class Round(Method, Generic[R]):
     def init(self, key: Array, federation: Federation) -> State:
         per_client, shared = self.first_state(key, federation)
         own, common = self.pipeline.init(key, self.message, federation.ids, federation.axis)
+        if isinstance(model := self.trainer.model, Divided) and model.frozen:
+            shared["frozen"] = model.frozen_part(self._whole_model(key, federation.pretrained))
         return State(jnp.zeros((), jnp.int32), per_client | own, shared | common)
+
+    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        return self.holding(state).advance(key, state, federation)
+
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        """`step`, once the model holds its frozen parameters."""
+        raise NotImplementedError
+
+    def holding(self, state: State) -> Self:
+        if not isinstance(model := self.trainer.model, Divided) or not model.frozen:
+            return self
+        held = model.holding(unplaced(state.shared["frozen"]))
+        return self.replace(trainer=self.trainer.replace(model=held))
 
     def trained(
         self, train: Callable[..., Tree], turn: Turn, own: Parts, *shared: Tree
@@ -64,13 +81,15 @@ class Round(Method, Generic[R]):
         """Stacks of the models to send, and of all else that training gives.
 
         `train(trainer, samples, key, its row of own, *shared)` returns both for one client. Under
-        an attack on data, attackers train a second time for the model that they send.
+        an attack on data, attackers train a second time for the model that they send. The rows of
+        the absent mean nothing.
         """
         federation, attack = turn.federation, self.pipeline.attack
         seeds = turn.seeds("train")
         stacks = (of_clients(federation.train, turn.rows), seeds, trees.take(own, turn.rows))
         each = partial(map_clients, federation.axis, shared=shared)
-        models, rest = each(partial(train, self.trainer), *stacks)
+        present = None if turn.present is None else (turn.present, federation.train.profile)
+        models, rest = each(partial(train, self.trainer), *stacks, only=present)
         if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
             return models, rest
         poison = partial(attack.poison, classes=self.trainer.model.classes)
@@ -85,20 +104,25 @@ class Round(Method, Generic[R]):
         self, places: Collection[Place], turn: Turn, state: State, messages: Messages
     ) -> tuple[Messages, State]:
         """The messages after the stages at `places`, and the state with theirs renewed."""
-        names, federation = self.pipeline.at(places), turn.federation
+        names = self.pipeline.at(places)
         own = {name: state.per_client[name] for name in names if name in state.per_client}
         common = {name: state.shared[name] for name in names if name in state.shared}
-        roles = (turn.attackers, turn.honest)
-        context = Context(
-            turn.round, federation.rounds, *roles, self.trainer.model, federation.axis
-        )
-        states = trees.take(own, turn.rows) | common
-        messages, states = self.pipeline.apply(places, turn.key, states, messages, context)
-        own = federation.axis.put(own, turn.rows, {name: states[name] for name in own})
+        before, context = trees.take(own, turn.rows), self.context(turn)
+        messages, states = self.pipeline.apply(places, turn.key, before | common, messages, context)
+        after = turn.unless_absent({name: states[name] for name in own}, before)
+        own = turn.federation.axis.put(own, turn.rows, after)
         return messages, state.updated(own, {name: states[name] for name in common})
 
+    def context(self, turn: Turn) -> Context:
+        federation, roles = turn.federation, (turn.attackers, turn.honest)
+        return Context(turn.round, federation.rounds, *roles, self.trainer.model, federation.axis)
+
     def initial_model(self, key: Array, pretrained: Tree) -> Variables:
-        return dict(trees.merge(pretrained, self.trainer.model.init(keys.derive(key, "init"))))
+        return self.trainer.model.divide(self._whole_model(key, pretrained))
+
+    def _whole_model(self, key: Array, pretrained: Tree) -> Variables:
+        fresh = self.trainer.model.whole.init(keys.derive(key, "init"))
+        return dict(trees.merge(pretrained, fresh))
 
     def initial_models(self, key: Array, federation: Federation, same: bool) -> Variables:
         """A padded stack of starting models."""
@@ -119,7 +143,27 @@ class Round(Method, Generic[R]):
 
     def global_model(self, state: State) -> Variables:
         common, own = Method.model_parts(self, state)
-        return {**common, **self.mean_model(own)}
+        return self.completed({**common, **self.mean_model(own)}, state)
+
+    @property
+    def has_global_score(self) -> bool:
+        return True
+
+    def model_parts(self, state: State) -> tuple[Variables, Variables]:
+        common, own = self.stored_parts(state)
+        return self.completed(common, state), self.trainer.model.join(own)
+
+    def stored_parts(self, state: State) -> tuple[Variables, Variables]:
+        """`model_parts`, as the rounds keep them."""
+        return super().model_parts(state)
+
+    def completed(self, variables: Variables, state: State) -> Variables:
+        """With the personal and the frozen parameters where the model's author put them."""
+        return dict(trees.joined(self.trainer.model.join(variables), state.shared.get("frozen")))
+
+    def summary(self, rounds: int) -> tuple[dict[str, Any], dict[str, str]]:
+        """What it adds to the summary of so many rounds, and why any of that is None."""
+        return {}, {}
 
     def planned_state(self, hollow: Federation) -> State:
         """The state's shapes, from a federation without data."""

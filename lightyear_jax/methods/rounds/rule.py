@@ -1,12 +1,14 @@
 """A rule is a method's `[method]` table: its options, and what it needs of the run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.divided import PERSONAL
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.stages.stage import Roster
 from lightyear_jax.training.trainer import Trainer
@@ -26,6 +28,7 @@ class RunFacts:
       attackers: how many clients attack.
       budget: the bytes that a device may use.
       capacities: the padded length of each split.
+      slots, dynamic: the padded number of neighbours, and whether they change between rounds.
       shared_validation: the size of the server's validation set, once it is chosen.
     """
 
@@ -38,6 +41,10 @@ class RunFacts:
     segmentation: bool
     budget: int
     capacities: Sequence[int]
+    rounds: int
+    eval_every: int
+    slots: int
+    dynamic: bool
     shared_validation: int = 0
 
     @property
@@ -57,7 +64,8 @@ class Traits(NamedTuple):
 
     Attributes:
       unused: its keys that mean nothing beside its other values.
-      train_defaults: its own defaults for `[train]` keys.
+      train_defaults, server_defaults: its own defaults for the keys of those tables.
+      personal_leaves: the names of those of a model's leaves that it keeps personal.
       ignored_train_keys: those that it never reads.
       uses_total_rounds: whether a schedule of its own depends on the length of the run.
       uses_degree: whether it reads `topology.degree`, though it has no graph.
@@ -71,6 +79,8 @@ class Traits(NamedTuple):
 
     unused: frozenset[str] = frozenset()
     train_defaults: Mapping[str, Any] = {}
+    server_defaults: Mapping[str, Any] = {}
+    personal_leaves: Callable[[Model], Collection[str]] = lambda model: ()
     ignored_train_keys: frozenset[str] = frozenset()
     uses_total_rounds: bool = False
     uses_graph: bool = False
@@ -102,4 +112,6 @@ def batch_stats_option() -> Any:
 
 def shared_part(batch_stats: BatchStats, variables: Variables) -> Variables:
     """The collections that are sent and averaged."""
-    return dict(variables) if batch_stats == "shared" else {"params": variables["params"]}
+    if batch_stats == "local":
+        return {"params": variables["params"]}
+    return {name: tree for name, tree in variables.items() if name != PERSONAL}

@@ -1,24 +1,23 @@
 """The server round: sample, train, pass the stages, and let a rule weigh and apply the updates."""
 
 from functools import partial
-from typing import Self
+from typing import Any, ClassVar, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
-from lightyear_jax.compute.samples import Samples
-from lightyear_jax.core import keys, trees
-from lightyear_jax.core.errors import refusing
+from lightyear_jax.compute.samples import Samples, map_clients
+from lightyear_jax.core import trees
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds import tailoring
+from lightyear_jax.methods.rounds import server_step, tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.methods.rounds.private_mean import PrivateMean
 from lightyear_jax.methods.rounds.round import Parts, Round
 from lightyear_jax.methods.rounds.rule import (
     BatchStats,
@@ -31,6 +30,8 @@ from lightyear_jax.methods.rounds.turn import Turn, check_cohort
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
 from lightyear_jax.training.trainer import Trainer, gradient_chunk
+
+_SERVERS_OWN = {"model", "memory", "optimizer"}
 
 
 class ServerRule(Options):
@@ -48,6 +49,8 @@ class ServerRule(Options):
     >>> jax.eval_shape(method.step, key, state, federation)[1]["weights"].shape
     (3,)
     """
+
+    fine_tunes: ClassVar[bool] = False
 
     batch_stats: BatchStats = batch_stats_option()
     clients_per_round: int | None = option(None, "clients sampled a round; unset: all", ge=1)
@@ -83,6 +86,15 @@ class ServerRule(Options):
         """The models that clients are evaluated on, if they are not the server's."""
         return None
 
+    def fine_tuned(self, client: Client) -> Tree:
+        """A client's memory for an evaluation, from the server's new model, if `fine_tunes`."""
+        raise NotImplementedError
+
+    @property
+    def takes_plain_mean(self) -> bool:
+        """Whether it reads nothing of a cohort but a mean of its updates, with fixed weights."""
+        return False
+
     def extra_vectors(self) -> int:
         """How many parameter-sized vectors travel beside the model, both ways together."""
         return 0
@@ -95,11 +107,21 @@ class ServerRule(Options):
         return self
 
     def bind(self, facts: RunFacts) -> "ServerRound":
-        return ServerRound.of(self, facts)
+        pipeline, privacy = facts.pipeline, None
+        if pipeline.privacy.is_on:
+            message = shared_part(self.batch_stats, facts.trainer.model.shapes)
+            cohort = self.cohort_size(facts.clients)
+            privacy = PrivateMean.plan(facts, cohort, self.takes_plain_mean, message)
+        return ServerRound.of(self, facts, privacy, facts.eval_every if self.fine_tunes else None)
 
 
 class ServerRound(Round[ServerRule]):
+    """`fine_tuning` is the number of rounds between two, for a rule that does any."""
+
     reads_listings = True
+
+    privacy: PrivateMean | None = None
+    fine_tuning: int | None = None
 
     @property
     def message(self) -> Variables:
@@ -107,32 +129,35 @@ class ServerRound(Round[ServerRule]):
 
     @property
     def clients_at_once(self) -> int:
-        return self.rule.cohort_size(self.clients)
+        return (self.privacy and self.privacy.slots) or self.rule.cohort_size(self.clients)
 
     def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         model = self.initial_model(key, federation.pretrained)
-        common = shared_part(self.rule.batch_stats, model)
+        common, params = shared_part(self.rule.batch_stats, model), trees.floats(model["params"])
         local = {name: tree for name, tree in model.items() if name not in common}
         own = {"model": local, "memory": self.rule.new_client_memory(model)}
-        memory = self.rule.new_server_memory(trees.floats(model["params"]), self.clients)
-        return trees.repeat(own, len(federation.ids)), {"model": common, "memory": memory}
+        server = {"model": common, "memory": self.rule.new_server_memory(params, self.clients)}
+        if self.pipeline.server:
+            server["optimizer"] = self.pipeline.server.init(params)
+        return trees.repeat(own, len(federation.ids)), server
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
-            model = {**shared["model"], **own["model"]}
-            start = (key, state.round, federation.rounds, trainer, samples, model)
-            fresh = trainer.new_optimizer(model)
-            client = self.rule.train(Client(*start, fresh, own["memory"], shared["memory"]))
+            client = self.rule.train(_client(turn, trainer, samples, key, own, shared))
             local = {name: client.model[name] for name in own["model"]}
             return client.model, ({"model": local, "memory": client.memory}, client.report)
 
-        turn = Turn.of_cohort(key, state.round, federation, self.clients_at_once)
+        turn = self._invited(key, state.round, federation).attended(self.pipeline.network)
         own = {name: state.per_client[name] for name in ("model", "memory")}
         server = {name: state.shared[name] for name in own}
         trained, (kept, reports) = self.trained(train, turn, own, server)
+        starts, before = trees.repeat(server["model"], len(turn.ids)), trees.take(own, turn.rows)
+        trained = turn.unless_absent(trained, starts | before["model"])
+        kept = turn.unless_absent(kept, before)
+        reports = turn.unless_absent(reports, trees.zeros_like(reports))
 
         models = trees.floats(shared_part(self.rule.batch_stats, trained))
-        everyone = turn.messages(models, trees.repeat(trees.floats(server["model"]), len(turn.ids)))
+        everyone = turn.messages(models, trees.floats(starts))
         decide = partial(self._decided, everyone, trained, reports)
         sent, state = self.staged(["privatise", "attack"], turn, state, everyone)
         if self.pipeline.attack.tailors:
@@ -142,11 +167,26 @@ class ServerRound(Round[ServerRule]):
 
             sent = tailoring.for_server(self, turn, sent, trained, outcome)
         state, info = decide(turn, state, sent)
-        return state.advanced(federation.axis.put(own, turn.rows, kept)), info
+        state = state.updated(federation.axis.put(own, turn.rows, kept))
+        if self.fine_tuning is not None:
+            state = self._fine_tuned(Turn(key, state.round, federation, federation.ids), state)
+        return state.advanced(), info
 
-    def model_parts(self, state: State) -> tuple[Variables, Variables]:
+    @property
+    def has_global_score(self) -> bool:
+        """Beside an ε, a score must be of what the server could publish."""
+        is_whole = trees.count(self.message) == trees.count(self.trainer.model.shapes)
+        return is_whole or self.privacy is None or self.privacy.gap is not None
+
+    def stored_parts(self, state: State) -> tuple[Variables, Variables]:
         personal = self.rule.personal_model(state.per_client["memory"])
-        return super().model_parts(state) if personal is None else ({}, personal)
+        return super().stored_parts(state) if personal is None else ({}, personal)
+
+    def summary(self, rounds: int) -> tuple[dict[str, Any], dict[str, str]]:
+        if self.privacy is None:
+            return {}, {}
+        spent, reason = self.privacy.spent(rounds), self.privacy.gap or "the noise is too small"
+        return spent, {} if spent["epsilon"] is not None else {"epsilon": reason}
 
     def judging_bytes(self, facts: RunFacts, images: int) -> int:
         if not Traits.of(self.rule).needs_shared_validation:
@@ -154,6 +194,12 @@ class ServerRound(Round[ServerRule]):
         model, size = self.trainer.model, facts.shared_validation
         chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
         return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
+
+    def _invited(self, key: Array, round: Array, federation: Federation) -> Turn:
+        size = self.rule.cohort_size(self.clients)
+        if self.privacy and self.privacy.slots and size < self.clients:
+            return Turn.of_volunteers(key, round, federation, size, self.privacy.slots)
+        return Turn.of_cohort(key, round, federation, size)
 
     def _decided(
         self,
@@ -166,12 +212,12 @@ class ServerRound(Round[ServerRule]):
     ) -> tuple[State, Info]:
         """The rest of the round, once attackers have had their say."""
         sent, state = self.staged(["compress"], turn, state, messages)
-        heard, state = self.staged(["pre_aggregate"], turn, state, sent)
-        if may_lack := heard.present is not everyone.present:
+        heard, state = self.staged(["pre_aggregate"], turn, state, self._delivered(turn, sent))
+        if may_lack := turn.present is not None or heard.present is not everyone.present:
             models = trees.where(heard.present, heard.models, heard.starts)
             heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
 
-        server = {name: state.shared[name] for name in ("model", "memory")}
+        server = {name: state.shared[name] for name in state.shared if name in _SERVERS_OWN}
         cohort = Cohort(
             round=state.round,
             trainer=self.trainer,
@@ -185,49 +231,70 @@ class ServerRound(Round[ServerRule]):
             validation=turn.federation.shared_validation,
             population=self.clients,
             axis=turn.federation.axis,
-            key=keys.derive(turn.key, "rule", state.round),
+            key=turn.derived("rule"),
             present=heard.present,
             start={**trees.take(trained, 0), **server["model"]},
         )
-        cohort = self.rule.with_own_work(cohort)
-        weights = self.rule.weigh(cohort)
-        with refusing("A server rule's weigh must return [cohort] weights, or a tree of such."):
-            chex.assert_shape(jax.tree.leaves(weights), turn.ids.shape)
-        if may_lack:
-            weights = jax.tree.map(lambda one: _renormalised(one, heard.present), weights)
-        shared = self._applied(cohort, weights, heard.models, server["model"])
-        if may_lack:  # an empty round changes nothing, not even by momentum
+        weights, step, memory = self._stepped(turn, cohort, may_lack)
+        decided = (self.rule, self.pipeline.server, cohort, weights, step, heard.models, server)
+        shared = server_step.applied(*decided) | {"memory": memory}
+        # An empty round changes nothing, not even by momentum; but privacy must hide that too.
+        if may_lack and self.privacy is None:
             shared = optax.tree.where(heard.present.any(), shared, server)
 
-        traffic = self._traffic(len(turn.ids), sent.present.sum())
-        info: Info = {"bytes_sent": traffic, "cohort": turn.ids, "weights": mean_weights(weights)}
-        return state.updated(shared=shared), info
+        info: Info = {
+            "bytes_sent": self._traffic(everyone.present.sum(), sent.present.sum()),
+            "cohort": turn.ids,
+            "weights": server_step.mean_weights(weights),
+        }
+        return state.updated(shared=shared), info | turn.attendance
 
-    def _applied(self, cohort: Cohort, weights: Tree, heard: Variables, server: Variables) -> Parts:
-        """The server's next model and memory."""
-        step, memory = self.rule.update(cohort, weights)
-        overall = mean_weights(weights)
-        averaged = self.rule.aggregate({**heard, "params": None}, trees.normalised(overall))
-        buffers = trees.where(overall.any(), averaged, trees.floats({**server, "params": None}))
-        model = trees.merge({**buffers, "params": trees.add(cohort.params, step)}, server)
-        return {"model": model, "memory": memory}
+    def _delivered(self, turn: Turn, sent: Messages) -> Messages:
+        network, privacy = self.pipeline.network, self.pipeline.privacy
+        present = network.uploaded(turn.key, turn.round, turn.ids, sent.present)
+        # An attacker does not clip, and compression can lengthen an update.
+        if privacy.is_on and self.pipeline.at(["attack", "compress"]):
+            sent = privacy.clipped(sent)
+        return sent.replace(present=present)
 
-    def _traffic(self, sampled: int, senders: Array) -> Traffic:
+    def _stepped(self, turn: Turn, cohort: Cohort, may_lack: bool) -> tuple[Tree, Tree, Tree]:
+        """The weights, the step that the rule takes with them, and its next memory."""
+        rule, privacy = self.rule, self.privacy
+        if privacy and privacy.slots:
+            key, weights = turn.derived("noise"), cohort.present / jnp.float32(privacy.expected)
+            return weights, *server_step.private_update(rule, privacy, key, cohort, weights)
+        cohort = rule.with_own_work(cohort)
+        weights = server_step.weights_of(rule, cohort, may_lack)
+        step, memory = rule.update(cohort, weights)
+        return weights, privacy.noised(turn.derived("noise"), step) if privacy else step, memory
+
+    def _fine_tuned(self, turn: Turn, state: State) -> State:
+        def fine_tune(*arguments: Tree) -> Tree:
+            return self.rule.fine_tuned(_client(turn, self.trainer, *arguments))
+
+        def of_all() -> Tree:
+            stacks = (federation.train, turn.seeds("fine-tuning"), own)
+            return map_clients(federation.axis, fine_tune, *stacks, shared=(server,))
+
+        federation, done = turn.federation, turn.round + 1
+        own = {name: state.per_client[name] for name in ("model", "memory")}
+        server = {name: state.shared[name] for name in own}
+        assert self.fine_tuning is not None
+        is_due = (done % self.fine_tuning == 0) | (done == federation.rounds)
+        return state.updated({"memory": lax.cond(is_due, of_all, lambda: own["memory"])})
+
+    def _traffic(self, receivers: Array, senders: Array) -> Traffic:
         model, down = self.trainer.model.shapes, payload(self.message)
         up = self.pipeline.message_bytes(down, self.message)
-        # To score a model, the server needs its statistics even if it does not average them.
+        # To score a model, the server needs the parts of it that it does not average too.
         up += payload(model) - down if Traits.of(self.rule).needs_shared_validation else 0
         up += self.rule.extra_vectors() * payload(model["params"])
-        return Traffic.of([(sampled, down), (senders, up)])
+        return Traffic.of([(receivers, down), (senders, up)])
 
 
-def _renormalised(weights: Array, present: Array) -> Array:
-    """The same total, among those present."""
-    kept = jnp.where(present, weights, 0)
-    total = jnp.where(jnp.isfinite(weights), weights, kept).sum()
-    return kept * jnp.where(kept.sum() != 0, total / kept.sum(), 1)
-
-
-def mean_weights(weights: Tree) -> Array:
-    """[cohort]: each client's weight, averaged over tensors if they have their own."""
-    return jnp.stack(jax.tree.leaves(weights)).astype(jnp.float32).mean(0)
+def _client(
+    turn: Turn, trainer: Trainer, samples: Samples, key: Array, own: Parts, server: Parts
+) -> Client:
+    model = {**server["model"], **own["model"]}
+    start = (key, turn.round, turn.federation.rounds, trainer, samples, model)
+    return Client(*start, trainer.new_optimizer(model), own["memory"], server["memory"])

@@ -100,12 +100,12 @@ def _tailored(
         trainer=round.trainer,
         axis=federation.axis,
     )
-    return round.pipeline.attack.tailored(keys.derive(turn.key, "attack", turn.round), receivers)
+    return round.pipeline.attack.tailored(turn.derived("attack"), receivers)
 
 
 def _disguised(turn: Turn) -> Turn:
     """The turn as attackers can imagine it: with their samples in every split, and another key."""
-    federation, key = turn.federation, keys.derive(turn.key, "rehearsal", turn.round)
+    federation, key = turn.federation, turn.derived("rehearsal")
 
     def filled(name: str, source: Split) -> Split | None:
         split = getattr(federation, name)

@@ -11,13 +11,15 @@ from lightyear_jax.training.losses import proximal
 class Ditto(ServerRule):
     """FedAvg, and a personal v_k trained on loss + (λ/2) ‖v − θ‖². Clients are scored on v_k."""
 
+    takes_plain_mean = True
+
     strength: float = option(0.5, "the pull of the personal model towards the server's", ge=0)
 
     def new_client_memory(self, model: Variables) -> Tree:
         return model
 
     def train(self, client: Client) -> Client:
-        trainer = client.trainer.replace(options=client.trainer.options.replace(proximal=None))
+        trainer = client.trainer.with_options(proximal=None)
         personal = client.replace(
             key=keys.derive(client.key, "personal"), model=client.memory, trainer=trainer
         )

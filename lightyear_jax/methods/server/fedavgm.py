@@ -11,6 +11,8 @@ from lightyear_jax.methods.parts.averaging import AveragingRule
 class FedAvgM(AveragingRule):
     """FedAvg with server momentum: v ← βv + Σ p_k Δ_k, and θ ← θ + v."""
 
+    reads_each_update = False
+
     momentum: float = option(0.9, "share of the last step that the server keeps", ge=0, lt=1)
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:

@@ -7,7 +7,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Client, Cohort, option
 from lightyear_jax.methods.parts.averaging import WEIGHTING_HELP, AveragingRule, Weighting
-from lightyear_jax.methods.rounds.server_round import mean_weights
+from lightyear_jax.methods.rounds.server_step import mean_weights
 from lightyear_jax.training.losses import proximal
 
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods import Client, Cohort, option
+from lightyear_jax.methods.parts import plain_sgd
 from lightyear_jax.methods.parts.averaging import WEIGHTING_HELP, AveragingRule, Weighting
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.methods.rounds.server_round import mean_weights
+from lightyear_jax.methods.rounds.server_step import mean_weights
 
 
 class Scaffold(AveragingRule):
@@ -22,12 +22,7 @@ class Scaffold(AveragingRule):
     weighting: Weighting = option("uniform", WEIGHTING_HELP)
 
     def resolve(self, facts: RunFacts) -> Self:
-        train = facts.trainer.options
-        if train.optimizer != "sgd" or train.momentum or train.clip_norm or not train.lr:
-            raise InputError(
-                "scaffold's control variates hold only under plain SGD. Set train.optimizer = sgd "
-                "and train.lr above 0, and unset train.momentum and train.clip_norm."
-            )
+        plain_sgd.require(facts.trainer, "scaffold's control variates")
         return super().resolve(facts)
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
@@ -39,7 +34,7 @@ class Scaffold(AveragingRule):
     def train(self, client: Client) -> Client:
         correction = trees.subtract(client.broadcast, client.memory)
         trained = client.fit(transform=lambda grads: trees.add(grads, correction))
-        span = client.trainer.steps(client.samples) * client.trainer.learning_rate(client.round)
+        span = plain_sgd.span(client.trainer, client.samples, client.round)
         mean_gradient = trees.scale(trees.subtract(client.params, trained.params), 1 / span)
         return trained.replace(memory=trees.subtract(mean_gradient, correction), report=span)
 

@@ -44,7 +44,7 @@ def _bias(network: Model) -> str:
     biases = [name for name in network.final_parameters if leaves[name].shape == (network.classes,)]
     if len(biases) != 1:
         raise InputError(
-            "class_drop needs a final layer with one bias a class, and this model has none. "
+            "class_drop needs a final layer with one bias a class, and this model sends none. "
             "Choose another attack.name."
         )
     return biases[0]

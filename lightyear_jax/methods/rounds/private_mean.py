@@ -1,0 +1,104 @@
+"""A server's part in differential privacy: whom it samples, its noise, and the ε that holds."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.stages import accounting
+from lightyear_jax.stages.pipeline import Pipeline
+
+_OVERFLOW = 1e-18  # the chance that more clients join a round than it has room for
+
+
+class PrivateMean(struct.PyTreeNode):
+    """(Σ clip(Δ_k, C) + N(0, z²C²I)) / (qN), where each of N clients is heard with the chance q.
+
+    Attributes:
+      noise, rate, expected: z, q and qN.
+      slots: a round's room for clients that join independently. None for a rule that takes no
+        plain mean: that keeps its cohort and its weights, and the noise is added to its step.
+      gap: why no ε holds, if none does.
+    """
+
+    clip: float
+    noise: float
+    rate: float
+    expected: float
+    delta: float
+    slots: int | None = struct.field(pytree_node=False)
+    gap: str | None = struct.field(pytree_node=False)
+
+    @classmethod
+    def plan(cls, facts: RunFacts, cohort: int, is_mean: bool, message: Variables) -> "PrivateMean":
+        privacy = facts.pipeline.privacy
+        rate = cohort / facts.clients * facts.pipeline.network.arrival
+        if not rate:
+            raise InputError(
+                "No client is ever heard, so [privacy] has no mean to take. Lower network.dropout "
+                "and network.link_loss below 1."
+            )
+        is_mean &= not facts.pipeline.at(["pre_aggregate"])
+        gap, noise = _gap(facts.pipeline, is_mean, message), privacy.noise
+        if privacy.epsilon is not None:
+            if gap:
+                raise InputError(f"privacy.epsilon cannot be met: {gap}. Or give privacy.noise.")
+            noise = accounting.noise_for(privacy.epsilon, rate, facts.rounds, privacy.delta)
+        elif not noise:
+            gap = "privacy.noise is 0"
+        elif gap:
+            warn(f"The run clips and adds noise, but states no epsilon: {gap}.")
+        if not gap and privacy.delta * facts.clients >= 1:
+            warn(
+                f"privacy.delta = {privacy.delta:g} would allow one of {facts.clients:,} clients "
+                f"to be exposed outright. Set it well below {1 / facts.clients:.1g}."
+            )
+        assert privacy.clip is not None
+        assert noise is not None
+        slots = _room(facts.clients, cohort) if is_mean else None
+        return cls(privacy.clip, noise, rate, rate * facts.clients, privacy.delta, slots, gap)
+
+    def noised(self, key: Array, step: Tree) -> Tree:
+        def draw(key: Array, leaf: Array) -> Array:
+            return jax.random.normal(key, leaf.shape, leaf.dtype)
+
+        deviation = self.noise * self.clip / self.expected
+        return trees.add(step, trees.map_random(draw, key, step), deviation)
+
+    def spent(self, rounds: int) -> dict[str, Any]:
+        """For the summary of a run of so many rounds."""
+        known = (self.noise, self.rate, rounds, self.delta)
+        epsilon = None if self.gap else accounting.epsilon_of(*known)
+        return {
+            "epsilon": epsilon if epsilon is not None and np.isfinite(epsilon) else None,
+            "delta": self.delta,
+            "noise": self.noise,
+            "sampling_rate": self.rate,
+        }
+
+
+def _gap(pipeline: Pipeline, is_mean: bool, message: Variables) -> str | None:
+    if pipeline.stages:
+        return f"[{next(iter(pipeline.stages))}] may mix clients' updates. Remove it"
+    if pipeline.defence.steps:
+        return "[defence] mixes clients' updates. Remove it"
+    if not is_mean:
+        return "the analysis covers a plain mean of updates alone. Use a method such as fedavg"
+    if pipeline.attack.reads_others:
+        return "the attackers read other clients' updates. Choose another attack"
+    if buffers := [n for n, tree in message.items() if n != "params" and jax.tree.leaves(tree)]:
+        return f"the model's {buffers[0]} are sent unclipped. Set method.batch_stats = local"
+    return None
+
+
+def _room(clients: int, cohort: int) -> int:
+    from scipy.stats import binom
+
+    counts = np.arange(cohort, min(clients, 2 * cohort + 200) + 1)
+    return int(counts[np.argmax(binom.sf(counts, clients, cohort / clients) < _OVERFLOW)])

@@ -1,0 +1,97 @@
+"""The `[compression]` table: top-k or QSGD on each update, with error feedback."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from lightyear_jax.core import trees
+from lightyear_jax.core.options import option
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.network.compression import largest, placed_bits, unbiased_levels
+from lightyear_jax.network.traffic import payload
+from lightyear_jax.stages.stage import Context, Messages, Stage
+
+
+class Compression(Stage):
+    """u = Δ + e; send Q(u); e ← u − Q(u). The parameters form one vector. Buffers go whole."""
+
+    state_per_client = True
+
+    name: Literal["none", "top_k", "qsgd"] = option(
+        "none", "how updates are compressed", added=True
+    )
+    share: float = option(0.01, "share of the entries that top_k sends", traced=False, gt=0, le=1)
+    bits: int = option(8, "bits of a magnitude in qsgd, beside its sign", ge=1, le=23)
+    error_feedback: bool = option(True, "keep what was left out, and send it later")
+    consensus: float | None = option(
+        None, "factor on a peer's step; unset: less as more is left out", traced=True, gt=0, le=1
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.name != "none"
+
+    @property
+    def unused(self) -> set[str]:
+        used = {
+            "share": self.name == "top_k",
+            "bits": self.name == "qsgd",
+            "error_feedback": self.is_on,
+            "consensus": self.is_on and self.error_feedback,
+        }
+        return {key for key, is_used in used.items() if not is_used}
+
+    def kept(self, entries: int) -> int:
+        return max(1, math.ceil(round(self.share * entries, 6)))  # 0.07 · 100 exceeds 7
+
+    def contraction(self, entries: int) -> float:
+        """δ, where E‖Q(u) − u‖² ≤ (1 − δ)‖u‖²."""
+        if self.name == "top_k":
+            return self.kept(entries) / entries
+        ratio = math.sqrt(entries) / ((1 << self.bits) - 1)
+        return 1 / (1 + min(ratio**2, ratio))
+
+    def compressed(self, key: Array, update: Tree) -> Tree:
+        """Q. Under error feedback QSGD is scaled by δ, or the error could grow without bound."""
+        vector, as_tree = ravel_pytree(update)
+        if self.name == "top_k":
+            chosen = largest(jnp.abs(vector), vector != 0, self.kept(len(vector)))
+            sent = jnp.where(chosen, vector, 0)
+        else:
+            scale = self.contraction(len(vector)) if self.error_feedback else 1
+            sent = scale * unbiased_levels(key, vector, 2**self.bits - 1)
+        return as_tree(sent)
+
+    def init(self, key: Array, model: Variables) -> Tree:
+        return model["params"] if self.error_feedback else None
+
+    def apply(
+        self, key: Array, state: Tree, messages: Messages, context: Context
+    ) -> tuple[Messages, Tree]:
+        """A broken update goes as it is, for the rule to see, and never enters the error."""
+
+        def send(present: Array, key: Array, update: Tree, error: Tree) -> tuple[Tree, Tree]:
+            def coded() -> tuple[Tree, Tree]:
+                owed = update if error is None else trees.add(update, error)
+                sent = self.compressed(key, owed)
+                return sent, None if error is None else trees.subtract(owed, sent)
+
+            return lax.cond(present & trees.is_finite(update), coded, lambda: (update, error))  # type: ignore[no-any-return]
+
+        stacks = (messages.present, messages.keys(key), messages.updates, state)
+        updates, state = context.each(send, *stacks)
+        return messages.with_updates(updates), state
+
+    def message_bytes(self, before: int, model: Variables) -> int:
+        params = jax.eval_shape(trees.floats, model["params"])
+        entries, plain = trees.count(params), payload(model["params"])
+        if self.name == "top_k":
+            sparse = placed_bits(entries, self.kept(entries), -(-8 * plain // entries))
+            bits = min(sparse, 8 * plain)
+        else:
+            bits = entries * (self.bits + 1) + 32
+        return max(before, payload(model)) - plain + -(-bits // 8)
