@@ -24,10 +24,16 @@ def machine() -> Figures:
     return {"rate": rate, "device": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 
-def first_round(settings: dict[str, Any]) -> Figures:
+def first_round(settings: dict[str, Any], rounds: int = 1) -> Figures:
+    """Or the first few `rounds` together, where their cohorts differ in size."""
     programs = Programs(*build(settings), seed=0)
     compile_seconds, step = seconds(programs.stepper, programs.init())
-    timed = trial(lambda state: wait(step(state)), lambda: (wait(programs.init()),))
+
+    def run(state: Any) -> None:
+        for _ in range(rounds):
+            state = wait(step(state))[0]
+
+    timed = trial(run, lambda: (wait(programs.init()),))
     return {"compile": compile_seconds, "trials": {"round": {"": timed}}}
 
 

@@ -53,8 +53,8 @@ CROWD = {
 }
 
 
-def _round(settings: dict[str, Any], python: str = sys.executable) -> Worker:
-    worker = Worker("rounds.first_round", settings, python=python)
+def _round(settings: dict[str, Any], python: str = sys.executable, rounds: int = 1) -> Worker:
+    worker = Worker("rounds.first_round", settings, rounds, python=python)
     _ = worker.figures  # so that it compiles alone
     return worker
 
@@ -119,6 +119,22 @@ def shield(report: Report, scratch: Path) -> None:
         }
         guarded, shielded = _rounds(report, entries)
         report.target(f"The shield, {name}: time over the guard's", shielded / guarded, most=1.5)
+
+
+def imperfect(report: Report, scratch: Path) -> None:
+    """Absent clients train nothing, so the parts are also timed with a dropout that takes none."""
+    parts = {"compression.name": "top_k", "privacy": {"clip": 1.0, "noise": 0.01}}
+    plain = LIGHTYEAR | {"method": {"name": "fedavg"}}
+    sampled = plain | {"data.clients": 40, "method.clients_per_round": 8}
+    sampled["data"] = plain["data"] | {"source": "fashion_mnist"}
+    for name, settings, rounds in [("8 clients", plain, 1), ("8 of 40, 12 rounds", sampled, 12)]:
+        entries = {f"FedAvg, {name}": _round(settings, rounds=rounds)}
+        for dropout in (0.1, 1e-9):
+            title = f"FedAvg, {name}, top-k, privacy and dropout {dropout:g}"
+            entries[title] = _round(settings | parts | {"network.dropout": dropout}, rounds=rounds)
+        off, *on = _rounds(report, entries)
+        ratios = (time / off for time in on)
+        report.target(f"Dropout, top-k and privacy, {name}: time over none", *ratios, most=1.3)
 
 
 def devices(report: Report, scratch: Path) -> None:
@@ -237,6 +253,7 @@ WORKLOADS = {
         dfedavg,
         fedvg,
         shield,
+        imperfect,
         devices,
         ntk_update,
         kernels,

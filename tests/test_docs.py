@@ -37,7 +37,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("name", ["config", "models", "kernels", "python", "parts", "sweeps"])
+@pytest.mark.parametrize(
+    "name", ["config", "models", "federations", "kernels", "python", "parts", "sweeps"]
+)
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]
     assert examples

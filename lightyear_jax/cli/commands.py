@@ -30,9 +30,8 @@ def run(file: str | None, overrides: list[str], out: Path) -> int:
         bars.update(task, completed=summary["round"], description=config.method.name)
     if devices.is_leader():
         scores = f" {summary['metric']}: {headline}." if (headline := _headline(summary)) else ""
-        print(
-            f"{summary['status'].capitalize()} at round {summary['round']}.{scores} Results: {out}"
-        )
+        ending = f"{summary['status'].capitalize()} at round {summary['round']}."
+        print(f"{ending}{scores}{_privacy(summary)} Results: {out}")
     return 0
 
 
@@ -55,6 +54,7 @@ def check(file: str | None, overrides: list[str]) -> int:
             f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
             f"with {sizes.min():,} to {sizes.max():,} samples, "
             f"of whom {len(experiment.attackers)} attack."
+            + _privacy(experiment.method.summary(config.run.rounds)[0])
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])
     jobs = sweeps.load_jobs(grid.expand(file, dotted.parse_overrides(overrides)))
@@ -82,6 +82,14 @@ def _prepare(file: str | None, overrides: list[str]) -> Experiment:
 def _headline(scores: Record) -> str:
     return ", ".join(
         f"{key} {scores[key]:.1%}" for key in _HEADLINES if scores.get(key) is not None
+    )
+
+
+def _privacy(summary: Record) -> str:
+    if summary.get("epsilon") is None:
+        return ""
+    return " Privacy: epsilon {epsilon:.3g} at delta {delta:g}, from noise {noise:.3g}.".format(
+        **summary
     )
 
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.core.errors import human_bytes
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report import heat_map, tables
+from lightyear_jax.report import acceptance, heat_map, tables
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout
@@ -80,7 +80,12 @@ class Figures:
     def attackers(self) -> Iterator[Figure]:
         if "attack.clients" in self.groups[0].labels:
             facets = [key for key in self.layout.columns if key != "attack.clients"]
-            yield from self._line_pages(facets, self._by_attackers, without="attack.clients")
+            yield from self._line_pages(facets, self._by_attackers, without=["attack.clients"])
+
+    def epsilon(self) -> Iterator[Figure]:
+        if (varied := self._privacy_keys) and any(g.epsilon for g in self.groups):
+            facets = [key for key in self.layout.columns if key not in varied]
+            yield from self._line_pages(facets, self._by_epsilon, without=varied)
 
     def leaderboard(self) -> Iterator[Figure]:
         board = Leaderboard.of(self.groups, self.metric, self.best)
@@ -91,7 +96,7 @@ class Figures:
         """For the first seed of each cell of the last column that has such records."""
         if runs := self._selecting_runs:
             figure = Figure(figsize=(1 + 2 * len(runs), 4.4), layout="constrained")
-            _draw_acceptance(figure, runs)
+            acceptance.draw(figure, runs)
             yield figure
 
     def overview(self) -> Iterator[Figure]:
@@ -100,8 +105,8 @@ class Figures:
             figure = Figure(figsize=(max(7, 1 + 1.9 * len(runs)), 7), layout="constrained")
             top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, 4]).flat
             self._curves(top.subplots(), self.groups, "round")
-            top.legend(*self._legend(""), title=self._seeds, loc="outside right center")
-            _draw_acceptance(bottom, runs)
+            top.legend(*self._legend(), title=self._seeds, loc="outside right center")
+            acceptance.draw(bottom, runs)
             yield figure
 
     def class_mix(self) -> Iterator[Figure]:
@@ -147,10 +152,13 @@ class Figures:
                     and "accepted" in records[0]
                     and len(records[0]["accepted"]) <= _MOST_CLIENTS
                 ):
-                    runs["\n".join(filter(None, [self._series(group, ""), column, _seed(run)]))] = (
-                        run
-                    )
+                    runs["\n".join(filter(None, [self._series(group), column, _seed(run)]))] = run
         return dict(list(runs.items())[:6])
+
+    @cached_property
+    def _privacy_keys(self) -> list[str]:
+        keys = ("privacy", "privacy.epsilon", "privacy.noise")
+        return [key for key in self.groups[0].labels if key in keys]
 
     @cached_property
     def _seeds(self) -> str:
@@ -158,22 +166,25 @@ class Figures:
         seeds = {_seed(run) for group in self.groups for run in group.done}
         return seeds.pop() if len(seeds) == 1 else "mean ± deviation\nover seeds"
 
-    def _series(self, group: Group, without: str) -> str:
-        return ", ".join(group.names[key] for key in self.layout.rows if key != without)
+    def _series(self, group: Group, without: Sequence[str] = ()) -> str:
+        return ", ".join(group.names[key] for key in self.layout.rows if key not in without)
 
-    def _styles(self, without: str) -> dict[str, dict[str, Any]]:
+    def _styles(self, without: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         names = dict.fromkeys(self._series(group, without) for group in self.groups)
         return {
             name: {"color": _COLOURS[index % 7], "linestyle": _DASHES[index // 7 % 4]}
             for index, name in enumerate(names)
         }
 
-    def _legend(self, without: str) -> tuple[list[Line2D], list[str]]:
+    def _legend(self, without: Sequence[str] = ()) -> tuple[list[Line2D], list[str]]:
         styles = self._styles(without)
         return [Line2D([], [], **style) for style in styles.values()], list(styles)
 
     def _line_pages(
-        self, facets: Sequence[str], draw: Callable[[Axes, list[Group]], None], without: str = ""
+        self,
+        facets: Sequence[str],
+        draw: Callable[[Axes, list[Group]], None],
+        without: Sequence[str] = (),
     ) -> Iterator[Figure]:
         panels = defaultdict(list)
         for group in self.groups:
@@ -201,7 +212,7 @@ class Figures:
         ax.grid(axis="y", alpha=0.25)
 
     def _curves(self, ax: Axes, groups: list[Group], along: str) -> None:
-        styles = self._styles("")
+        styles = self._styles()
         for group in groups:
             points = [
                 (
@@ -213,7 +224,7 @@ class Figures:
             ]
             if along != "round":
                 points = [(math.log10(place), seeds) for place, seeds in points]
-            self._band(ax, points, styles[self._series(group, "")])
+            self._band(ax, points, styles[self._series(group)])
         ax.set_xlabel("round" if along == "round" else "bytes sent in all")
         ax.xaxis.set_major_locator(MaxNLocator(5 if along == "round" else 4, integer=True))
         if along != "round":
@@ -222,23 +233,43 @@ class Figures:
             ax.xaxis.set_major_formatter(lambda power, _: human_bytes(10**power))
 
     def _by_attackers(self, ax: Axes, groups: list[Group]) -> None:
+        def count(group: Group) -> int:
+            chosen = group.labels["attack.clients"]
+            return len(chosen) if isinstance(chosen, list) else int(chosen)
+
+        self._against(ax, groups, count, ["attack.clients"])
+        ax.set(xlabel="attackers", xticks=sorted(set(map(count, groups))))
+
+    def _by_epsilon(self, ax: Axes, groups: list[Group]) -> None:
+        """A cell that states no ε stands to the right, at ∞."""
+        losses = {id(group): group.epsilon for group in groups if group.done}
+        stated = sorted({float(f"{loss:.2g}") for loss in losses.values() if loss}) or [1]
+        beyond = 3 * stated[-1]
+        groups = [group for group in groups if group.done and losses[id(group)] != 0]
+        self._against(ax, groups, lambda group: losses[id(group)] or beyond, self._privacy_keys)
+        ticks = {loss: f"{loss:g}" for loss in stated[:: -(-len(stated) // 6)]}
+        ticks |= {beyond: "∞"} if None in losses.values() else {}
+        ax.set(xlabel="ε", xscale="log")
+        ax.set_xticks(list(ticks), list(ticks.values()))
+        ax.xaxis.minorticks_off()
+
+    def _against(
+        self, ax: Axes, groups: list[Group], x: Callable[[Group], float], without: Sequence[str]
+    ) -> None:
+        """A line through the groups that differ only in the keys `without`."""
         series = defaultdict(list)
         for group in groups:
-            chosen = group.labels["attack.clients"]
-            point = (
-                len(chosen) if isinstance(chosen, list) else chosen,
-                tables.values(group, self.metric, self.best),
-            )
-            series[self._series(group, "attack.clients")].append(point)
-        styles = self._styles("attack.clients")
+            point = (x(group), tables.values(group, self.metric, self.best))
+            series[self._series(group, without)].append(point)
+        styles = self._styles(without)
         for name, points in series.items():
             self._band(ax, sorted(points), styles[name])
-        ax.set(
-            xlabel="attackers", xticks=sorted({x for points in series.values() for x, _ in points})
-        )
 
 
-_NAMES = ("overview", "curves", "bytes", "attackers", "leaderboard", "acceptance", "class_mix")
+_NAMES = (
+    *("overview", "curves", "bytes", "attackers", "epsilon"),
+    *("leaderboard", "acceptance", "class_mix"),
+)
 
 
 def _seed(run: Run) -> str:
@@ -258,41 +289,3 @@ def _pages(panels: list[T]) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:
             figsize=(max(5.5, 1.6 + 2.3 * columns), 0.7 + 2.1 * rows), layout="constrained"
         )
         yield figure, [(figure.add_subplot(rows, columns, i), p) for i, p in enumerate(page, 1)]
-
-
-def _draw_acceptance(figure: Any, runs: dict[str, Run]) -> None:
-    """Above, how often each peer accepted each other. Below, whom the honest accepted by round."""
-    axes = figure.subplots(2, len(runs), squeeze=False)
-    for (above, below), (title, run) in zip(axes.T, runs.items(), strict=True):
-        accepted, attackers = _acceptance(run)
-        rounds, clients, _ = accepted.shape
-        honest = np.setdiff1d(np.arange(clients), attackers)
-        shades = {"vmin": 0, "vmax": 1, "cmap": "Blues", "aspect": "auto", "interpolation": "none"}
-        image = above.imshow(accepted.mean(0), **shades)
-        others = np.maximum(1, len(honest) - np.isin(np.arange(clients), honest))
-        by_round = accepted[:, honest].sum(1) / others
-        below.imshow(by_round, extent=(-0.5, clients - 0.5, rounds + 0.5, 0.5), **shades)
-        above.set(title=title, ylabel="receiver")
-        below.set(xlabel="sender (attackers in red)" if attackers else "sender", ylabel="round")
-        below.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-        for axis in (above.xaxis, above.yaxis, below.xaxis):
-            axis.set_ticks(range(0, clients, -(-clients // 12)))
-            for client, tick in zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=True):
-                if client in attackers:
-                    tick.set(color="#c00000", weight="bold")
-    figure.colorbar(
-        image, ax=axes, shrink=0.8, label="share of rounds (above), of honest peers (below)"
-    )
-
-
-def _acceptance(run: Run) -> tuple[Rows, list[int]]:
-    """[rounds, receiver, sender] flags, and the attackers."""
-    assert run.folder is not None
-    assert run.summary is not None
-    records = run.folder.diagnostics[: len(run.lines)]
-    clients = len(run.summary["per_client"])
-    accepted = np.zeros((len(records), clients, clients))
-    for matrix, record in zip(accepted, records, strict=True):
-        for row, senders in zip(matrix, record["accepted"], strict=True):
-            row[senders] = 1
-    return accepted, run.summary["attackers"]

@@ -10,6 +10,7 @@ from typing import Any
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.runs.folder import Record, RunFolder, read_versioned
+from lightyear_jax.stages.accounting import epsilon_of
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Run:
         note = self.root / "problems" / f"{self.entry['run']}.txt"
         return note.read_text().partition(":")[0] if note.exists() else "missing"
 
+    @property
+    def epsilon(self) -> float | None:
+        """The privacy loss of its rounds. The folder may hold a longer run, whose ε is more."""
+        if not self.summary or self.summary.get("epsilon") is None:
+            return None
+        noise, rate, delta = (self.summary[key] for key in ("noise", "sampling_rate", "delta"))
+        return epsilon_of(noise, rate, len(self.lines), delta)
+
     def reported(self, best: bool) -> Record:
         """The last round's line, or the first of those with the best `validation_mean`."""
         if not best:
@@ -84,6 +93,12 @@ class Group:
     @property
     def done(self) -> list[Run]:
         return [run for run in self.runs if run.status == "done"]
+
+    @property
+    def epsilon(self) -> float | None:
+        """The largest of its seeds', if each states one."""
+        stated = [loss for run in self.done if (loss := run.epsilon) is not None]
+        return max(stated) if stated and len(stated) == len(self.done) else None
 
     @property
     def statuses(self) -> Counter[str]:

@@ -77,6 +77,24 @@ def test_tables_and_figures(lightyear, folder, figures):
     assert stacked == [[3, 3, 4], [1, 3, 2]]
 
 
+def test_score_against_the_epsilon_of_the_rounds_that_are_reported(lightyear, folder, figures):
+    manifest = json.loads((folder / "sweep.json").read_text())
+    for cell in manifest["cells"]:
+        noise = {1: 2.0, 2: 0.0}[cell["point"]["attack.clients"]]
+        cell |= {"point": {"privacy.noise": noise}, "rounds": 2}
+        file = folder / "runs" / cell["run"] / "summary.json"
+        spent = {"epsilon": 99 if noise else None, "noise": noise, "sampling_rate": 1}
+        file.write_text(json.dumps(json.loads(file.read_text()) | spent | {"delta": 1e-5}))
+    (folder / "sweep.json").write_text(json.dumps(manifest))
+    assert lightyear("report", folder)[0] == 0
+    ax = figures["epsilon"].axes[0]
+    # Two rounds have the Rényi divergence 2α/(2 · 2²), which Canonne et al. (2020) convert.
+    order = np.linspace(2, 30, 999)
+    wanted = min(order / 4 + np.log1p(-1 / order) - np.log(1e-5 * order) / (order - 1))
+    assert ax.lines[0].get_xydata()[0] == pytest.approx([wanted, 60], rel=1e-3)
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["3.2", "∞"]
+
+
 @pytest.mark.usefixtures("no_figures")
 def test_the_best_round_by_validation_and_another_layout(lightyear, folder):
     _, output, _ = lightyear("report", folder, "--best", "--rows", "attack.clients")

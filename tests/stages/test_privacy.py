@@ -184,3 +184,10 @@ def test_a_robust_rule_gets_clipped_updates():
 def test_refusals(settings, message):
     with pytest.raises(InputError, match=message):
         planned(NOISY | settings)
+
+
+def test_the_commands_state_epsilon(lightyear, tmp_path):
+    words = [f"{key}={value}" for key, value in (TINY | NOISY).items()]
+    stated = f"epsilon {accounting.epsilon_of(1, 1, 3, 1e-5):.3g} at delta 1e-05, from noise 1."
+    assert stated in lightyear("check", *words)[1]
+    assert stated in lightyear("run", *words, "--out", tmp_path)[1]
