@@ -122,19 +122,28 @@ def shield(report: Report, scratch: Path) -> None:
 
 
 def imperfect(report: Report, scratch: Path) -> None:
-    """Absent clients train nothing, so the parts are also timed with a dropout that takes none."""
+    _time_imperfect(report, "8 clients", LIGHTYEAR, rounds=1)
+
+
+def imperfect_sampled(report: Report, scratch: Path) -> None:
+    """Under privacy the cohorts differ in size, so several rounds are timed together."""
+    data = LIGHTYEAR["data"] | {"source": "fashion_mnist", "clients": 40}
+    sampled = LIGHTYEAR | {"data": data, "method.clients_per_round": 8}
+    _time_imperfect(report, "8 of 40, 12 rounds", sampled, rounds=12)
+
+
+def _time_imperfect(report: Report, name: str, settings: dict[str, Any], rounds: int) -> None:
+    """Absent clients train nothing, so the dropout is one that takes nobody."""
+    plain = settings | {"method": {"name": "fedavg"}}
     parts = {"compression.name": "top_k", "privacy": {"clip": 1.0, "noise": 0.01}}
-    plain = LIGHTYEAR | {"method": {"name": "fedavg"}}
-    sampled = plain | {"data.clients": 40, "method.clients_per_round": 8}
-    sampled["data"] = plain["data"] | {"source": "fashion_mnist"}
-    for name, settings, rounds in [("8 clients", plain, 1), ("8 of 40, 12 rounds", sampled, 12)]:
-        entries = {f"FedAvg, {name}": _round(settings, rounds=rounds)}
-        for dropout in (0.1, 1e-9):
-            title = f"FedAvg, {name}, top-k, privacy and dropout {dropout:g}"
-            entries[title] = _round(settings | parts | {"network.dropout": dropout}, rounds=rounds)
-        off, *on = _rounds(report, entries)
-        ratios = (time / off for time in on)
-        report.target(f"Dropout, top-k and privacy, {name}: time over none", *ratios, most=1.3)
+    entries = {
+        f"FedAvg, {name}": _round(plain, rounds=rounds),
+        f"FedAvg, {name}, with dropout, top-k and privacy": _round(
+            plain | parts | {"network.dropout": 1e-9}, rounds=rounds
+        ),
+    }
+    off, on = _rounds(report, entries)
+    report.target(f"Dropout, top-k and privacy, {name}: time over none", on / off, most=1.3)
 
 
 def devices(report: Report, scratch: Path) -> None:
@@ -254,6 +263,7 @@ WORKLOADS = {
         fedvg,
         shield,
         imperfect,
+        imperfect_sampled,
         devices,
         ntk_update,
         kernels,

@@ -42,6 +42,10 @@ class ClientAxis:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
+    def on_all(self, small: Array) -> Array:
+        """Computed by every device. Gathering its shards would make them wait for each other."""
+        return jnp.asarray(lax.with_sharding_constraint(small, self.replicated))
+
     def padded(self, clients: int) -> int:
         """The least length that holds `clients` and divides among the devices."""
         return clients + -clients % int(self.mesh.size)

@@ -14,16 +14,18 @@ from lightyear_jax.core.trees import Tree
 def kth_largest(magnitudes: Array, k: Array | int) -> Array:
     """The k-th largest of non-negative values, and infinity for k = 0.
 
-    Floats order as their bits do, so 31 counting passes find it. XLA's sort is far slower.
+    Floats order as their bits do, so three histograms find it, of 11 bits each. XLA's sort is far
+    slower.
     """
-    bits = lax.bitcast_convert_type(magnitudes.astype(jnp.float32), jnp.int32)
-
-    def refine(index: Array, found: Array) -> Array:
-        trial = found | (1 << (30 - index)).astype(jnp.int32)
-        return jnp.where(jnp.sum(bits >= trial) >= k, trial, found)
-
-    found = lax.bitcast_convert_type(lax.fori_loop(0, 31, refine, jnp.int32(0)), jnp.float32)
-    return jnp.where(k > 0, found, jnp.inf)
+    bits = lax.bitcast_convert_type(magnitudes.astype(jnp.float32), jnp.int32).ravel()
+    found, wanted = jnp.int32(0), k
+    for shift in (22, 11, 0):
+        digits = (bits >> shift) - (found << 11)  # out of range where the higher bits differ
+        counts = jnp.zeros(2048, jnp.int32).at[digits].add(1, wrap_negative_indices=False)
+        at_least = lax.cumsum(counts, reverse=True)
+        digit = jnp.sum(at_least[1:] >= wanted, dtype=jnp.int32)
+        found, wanted = (found << 11) + digit, wanted - (at_least[digit] - counts[digit])
+    return jnp.where(k > 0, lax.bitcast_convert_type(found, jnp.float32), jnp.inf)
 
 
 def largest(magnitudes: Array, among: Array, count: Array | int) -> Array:

@@ -261,7 +261,8 @@ class ServerRound(Round[ServerRule]):
         """The weights, the step that the rule takes with them, and its next memory."""
         rule, privacy = self.rule, self.privacy
         if privacy and privacy.slots:
-            key, weights = turn.derived("noise"), cohort.present / jnp.float32(privacy.expected)
+            key, axis = turn.derived("noise"), turn.federation.axis
+            weights = axis.on_all(cohort.present / jnp.float32(privacy.expected))
             return weights, *server_step.private_update(rule, privacy, key, cohort, weights)
         cohort = rule.with_own_work(cohort)
         weights = server_step.weights_of(rule, cohort, may_lack)

@@ -55,7 +55,7 @@ class Turn(NamedTuple):
         """Without the clients that drop out."""
         if (attending := network.attending(self.key, self.round, self.ids)) is None:
             return self
-        return self._replace(present=self.taking_part & attending)
+        return self._replace(present=self.federation.axis.on_all(self.taking_part & attending))
 
     @property
     def taking_part(self) -> Array:
