@@ -14,6 +14,7 @@ import chex
 import flax.linen as nn
 import jax
 import numpy as np
+import pytest
 
 from lightyear_jax import run
 from lightyear_jax.data.readers import fashion_mnist
@@ -35,6 +36,15 @@ TINY = {
     "model.hidden": 16,
     "compute.devices": 1,
 }
+
+
+def slow(*cases):
+    """Cases that differ little from the others, which only `make test-slow` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+def slow_but(quick, cases):
+    return [*quick, *slow(*(case for case in cases if case not in quick))]
 
 
 @functools.cache

@@ -1,7 +1,18 @@
-"""Neural tangent kernels of any linen model: the kernel itself, agreement, and evolution."""
+"""Neural tangent kernels of a linen module, an NNX module or a function f(params, x)."""
 
 from lightyear_jax.kernels.alignment import agreement
 from lightyear_jax.kernels.evolution import evolve
+from lightyear_jax.kernels.linearised import kernel_regression, linearize
 from lightyear_jax.kernels.ntk import empirical_ntk, ntk_paths
+from lightyear_jax.kernels.products import ntk_eigenpairs, ntk_vector_product
 
-__all__ = ["agreement", "empirical_ntk", "evolve", "ntk_paths"]
+__all__ = [
+    "agreement",
+    "empirical_ntk",
+    "evolve",
+    "kernel_regression",
+    "linearize",
+    "ntk_eigenpairs",
+    "ntk_paths",
+    "ntk_vector_product",
+]

@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +13,11 @@ from jax.typing import ArrayLike
 from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.kernels.calling import AnyModel, bind
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_BUDGET, TangentKernel
-from lightyear_jax.models.adapter import Model, as_logits, products_in
+from lightyear_jax.models.adapter import as_logits, products_in
 from lightyear_jax.models.anatomy import Anatomy
 from lightyear_jax.models.linear import Linear
 
@@ -38,9 +38,9 @@ class Signature(NamedTuple):
 
 
 def agreement(
-    model: nn.Module | Model,
-    variables_a: Variables,
-    variables_b: Variables,
+    model: AnyModel,
+    variables_a: Tree,
+    variables_b: Tree,
     x: ArrayLike,
     *,
     mask: ArrayLike | None = None,
@@ -54,8 +54,8 @@ def agreement(
     NaN if a model is not finite or its centred kernel is zero.
 
     Args:
-      model: any linen module.
-      variables_a, variables_b: two sets of its variables.
+      model: as in `empirical_ntk`.
+      variables_a, variables_b: two sets of its variables. For NNX, these may be two modules.
       x: [n, ...] inputs.
       mask: [n], true for the real rows.
       layer: the final layer's name. By default, the last submodule whose parameters are used.
@@ -63,6 +63,7 @@ def agreement(
 
     A single layer's kernel depends on its inputs alone, so any two agree:
 
+    >>> import flax.linen as nn
     >>> model, x = nn.Dense(3), jnp.arange(8.0).reshape(4, 2)
     >>> a, b = (model.init(jax.random.key(seed), x) for seed in (0, 1))
     >>> round(float(agreement(model, a, b, x)), 4)
@@ -76,8 +77,8 @@ def agreement(
 
 
 def signature(
-    model: nn.Module | Model,
-    variables: Variables,
+    model: AnyModel,
+    variables: Tree,
     x: Array,
     real: Array,
     layer: str | None,
@@ -89,7 +90,7 @@ def signature(
     with products_in(network.precision):
         anatomy = Anatomy(on_one_sample(network), params, x[0])
     with jax.default_matmul_precision("highest"):
-        layers = None if score == "full" else [anatomy.final_layer() if layer is None else layer]
+        layers = None if score == "full" else _final_layers(anatomy) if layer is None else [layer]
         names = anatomy.parameters(layers)
         *grid, classes = jax.eval_shape(network, params, x[:1]).shape[1:] or (1,)
         pixels = _sampled_pixels(len(x), math.prod(grid))
@@ -108,8 +109,16 @@ def signature(
         else:
             kernel = _general_kernel(network, params, x, pixels, classes, layers, score)
             result = _of_kernel(kernel, rows)
-    broken = jnp.where(trees.is_finite(variables), 0, jnp.nan)
+    broken = jnp.where(trees.is_finite(bind(model, variables).arrays), 0, jnp.nan)
     return Signature(*jax.tree.map(lambda part: part + broken, result))
+
+
+def _final_layers(anatomy: Anatomy) -> list[str]:
+    """Among parameters that no submodules group, the last product's."""
+    layers = anatomy.in_order(anatomy.linear_layers(anatomy.parameters()))
+    if (final := anatomy.final_layer()) or len(layers) < 2:
+        return [final]
+    return layers[-1].names
 
 
 def _sampled_pixels(images: int, positions: int) -> Array:
@@ -151,8 +160,9 @@ def _general_kernel(
         return jax.nn.softmax(as_logits(logits)) if score == "softmax" else logits
 
     rows = (jnp.repeat(jnp.arange(len(x)), pixels.shape[1]), pixels.ravel())
-    plan = TangentKernel(network.with_fn(outputs), params, trees.take(rows, 0), layers)
-    return plan(rows, None, per_class=False, budget=DEFAULT_BUDGET)
+    anatomy = Anatomy(outputs, params, trees.take(rows, 0))
+    plan = TangentKernel(anatomy, network.fast, params, anatomy.parameters(layers))
+    return plan(rows, None, "mean", DEFAULT_BUDGET)
 
 
 def _centred(matrix: Array, real: Array) -> Array:

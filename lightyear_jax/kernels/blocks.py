@@ -1,4 +1,4 @@
-"""Building a kernel a block at a time."""
+"""Building a kernel a block at a time, in place."""
 
 from collections.abc import Callable
 
@@ -9,22 +9,76 @@ from jax import Array, lax
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
-
-def blockwise(
-    against: Callable[[Tree], Callable[[Tree], Array]], rows: Tree, columns: Tree, most: int
-) -> Array:
-    """[rows, columns, ...] from `against(some rows)(some columns)`, with `most` samples a side."""
-
-    def strip(some: Tree) -> Array:
-        return jnp.concatenate(lax.map(against(some), _blocks(columns, most)), axis=1)
-
-    n, m = (len(jax.tree.leaves(side)[0]) for side in (rows, columns))
-    return jnp.concatenate(lax.map(strip, _blocks(rows, most)))[:n, :m]
+Against = Callable[[Array, Tree], Callable[[Tree], Array]]
+"""(a term's number, some rows) -> (some columns -> that term's [rows, columns, ...] tile)."""
 
 
-def _blocks(samples: Tree, most: int) -> Tree:
-    """[blocks, rows, ...], padded with the last sample."""
-    length = len(jax.tree.leaves(samples)[0])
-    count = -(-length // max(1, most))
-    rows = jnp.arange(count * -(-length // count)).reshape(count, -1)
-    return trees.take(samples, jnp.minimum(rows, length - 1))
+def length(samples: Tree) -> int:
+    return len(jax.tree.leaves(samples)[0])
+
+
+def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, terms: int) -> Array:
+    """The sum of `terms` kernels, from tiles with at most `most` samples a side.
+
+    Without `columns` they are the rows, and only half of the tiles are computed.
+    """
+
+    @jax.jit  # or the result would be copied at the loops' edges
+    def build(rows: Tree, others: Tree) -> Array:
+        down, across = _Cuts(length(rows), most), _Cuts(length(others), most)
+        tile = jax.eval_shape(
+            lambda: against(jnp.int32(0), down.take(rows, 0))(across.take(others, 0))
+        )
+
+        def add_strip(index: Array, total: Array) -> Array:
+            term, i = jnp.divmod(index, down.count)
+            tile_of = against(term, down.take(rows, i))
+
+            def add_tile(j: Array, total: Array) -> Array:
+                def computed() -> Array:
+                    is_new = down.is_new(i)[:, None] & across.is_new(j)[None]
+                    return trees.where(is_new, tile_of(across.take(others, j)), 0)  # type: ignore[no-any-return]
+
+                corner = (down.start(i), across.start(j))
+                if columns is not None:
+                    return _added(total, computed(), corner)
+                upper = lax.cond(j >= i, computed, lambda: jnp.zeros(tile.shape, tile.dtype))
+                lower = jnp.where(j > i, upper, 0).transpose(1, 0, *range(upper.ndim - 1, 1, -1))
+                return _added(_added(total, upper, corner), lower, corner[::-1])
+
+            return jnp.asarray(lax.fori_loop(0, across.count, add_tile, total))
+
+        zeros = jnp.zeros((down.length, across.length, *tile.shape[2:]), tile.dtype)
+        return jnp.asarray(lax.fori_loop(0, terms * down.count, add_strip, zeros))
+
+    return jnp.asarray(build(rows, rows if columns is None else columns))
+
+
+def in_blocks(samples: Tree, most: int) -> tuple[Tree, Array]:
+    """[blocks, rows, ...], padded with the last sample; and [blocks, rows] flags of the real."""
+    cuts = _Cuts(length(samples), most)
+    rows = jnp.arange(cuts.count * cuts.size).reshape(cuts.count, -1)
+    return trees.take(samples, jnp.minimum(rows, cuts.length - 1)), rows < cuts.length
+
+
+class _Cuts:
+    """Equal blocks of at most `most`. The last moves back to fit, over rows that are not new."""
+
+    def __init__(self, length: int, most: int) -> None:
+        self.length, self.count = length, -(-length // max(1, most))
+        self.size = -(-length // self.count)
+
+    def start(self, block: Array | int) -> Array:
+        return jnp.minimum(block * self.size, self.length - self.size)
+
+    def take(self, samples: Tree, block: Array | int) -> Tree:
+        start = self.start(block)
+        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, self.size), samples)
+
+    def is_new(self, block: Array) -> Array:
+        return self.start(block) + jnp.arange(self.size) >= block * self.size
+
+
+def _added(total: Array, tile: Array, corner: tuple[Array, Array]) -> Array:
+    at = (*corner, *[jnp.zeros_like(corner[0])] * (tile.ndim - 2))
+    return lax.dynamic_update_slice(total, lax.dynamic_slice(total, at, tile.shape) + tile, at)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,12 +10,19 @@ from jax.typing import ArrayLike
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels import chebyshev, flows
-from lightyear_jax.kernels.network_function import Network, as_function, real_rows
+from lightyear_jax.kernels.calling import AnyModel
+from lightyear_jax.kernels.network_function import (
+    Network,
+    as_batch,
+    as_function,
+    real_rows,
+    with_params,
+)
 from lightyear_jax.kernels.ntk import Backend, kernel_of
 from lightyear_jax.kernels.targets import of as targets_of
-from lightyear_jax.models.adapter import Model, as_logits
+from lightyear_jax.models.adapter import as_logits
 
 Loss = Literal["cross_entropy", "squared"]
 Solver = Literal["auto", "chebyshev", "eigh", "expm"]
@@ -38,8 +44,8 @@ class Tangent(NamedTuple):
 
 
 def evolve(
-    model: nn.Module | Model,
-    variables: Variables,
+    model: AnyModel,
+    variables: Tree,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -50,15 +56,15 @@ def evolve(
     solver: Solver = "auto",
     tolerance: Array | float = TOLERANCE,
     backend: Backend = "auto",
-) -> tuple[Variables, dict[str, Array]]:
+    x_test: ArrayLike | None = None,
+) -> tuple[Tree, dict[str, Array]]:
     """Move the weights as gradient descent would move their linearisation.
 
     With H the NTK on N samples and r the loss's residual, solve df/ds = −H r(f)/N. For each t in
     `steps`, w(t) = w − (η/N) Jᵀ Σ_{u<t} r(f(ηu)). The w(t) of least real loss is returned.
 
     Args:
-      model: any linen model of [N, outputs].
-      variables: what its `init` returns. Only `params` change.
+      model, variables: as in `empirical_ntk`, with results of [N, outputs]. Only θ changes.
       x, y: [N, ...] inputs; and [N] integer labels, or [N, outputs] targets, which for one output
         may be [N] floats. Cross-entropy takes them as probabilities.
       mask: [N], true for the real rows.
@@ -68,12 +74,15 @@ def evolve(
       solver: `chebyshev` for cross-entropy; `eigh` or `expm` for squared loss.
       tolerance: the relative error of a `chebyshev` step. 1e-4 is tight.
       backend: how H is computed, as in `empirical_ntk`.
+      x_test: [T, ...] further inputs, whose outputs follow df/ds = −H(x_test, x) r/N.
 
     Returns:
-      The new variables, and `losses` [steps], `best_step` and `evaluations` (products with H). If
-      no candidate has a finite loss, the variables are unchanged and `best_step` is 0. So it is
-      under `jit` with a label past the outputs, which is otherwise refused.
+      The new variables, or for NNX a new module; and `losses` [steps], `best_step`, `evaluations`
+      (products with H) and, given `x_test`, `test_outputs` [steps, T, outputs]. If no candidate has
+      a finite loss, the variables are unchanged and `best_step` is 0. So it is under `jit` with a
+      label past the outputs, which is otherwise refused.
 
+    >>> import flax.linen as nn
     >>> model, x, y = nn.Dense(2), jnp.array([[1.0], [-1.0]]), jnp.array([0, 1])
     >>> variables, info = evolve(model, model.init(jax.random.key(0), x), x, y, steps=[10, 1000])
     >>> model.apply(variables, x).argmax(1).tolist(), int(info["best_step"])
@@ -83,7 +92,8 @@ def evolve(
     def tangent(network: Network, params: Tree, x: Array) -> Tangent:
         return exact_tangent(network, params, x, backend)
 
-    return evolve_along(tangent, model, variables, x, y, mask, lr, steps, loss, solver, tolerance)
+    settings = (lr, steps, loss, solver, tolerance)
+    return evolve_along(tangent, model, variables, x, y, mask, *settings, x_test, backend)
 
 
 def check_settings(steps: Sequence[int], loss: str, solver: str) -> None:
@@ -111,8 +121,8 @@ def exact_tangent(network: Network, params: Tree, x: Array, backend: Backend) ->
 
 def evolve_along(
     tangent_of: Callable[[Network, Tree, Array], Tangent],
-    model: nn.Module | Model,
-    variables: Variables,
+    model: AnyModel,
+    variables: Tree,
     x: ArrayLike,
     y: ArrayLike,
     mask: ArrayLike | None,
@@ -121,13 +131,18 @@ def evolve_along(
     loss: Loss,
     solver: Solver,
     tolerance: Array | float,
-) -> tuple[Variables, dict[str, Array]]:
+    x_test: ArrayLike | None = None,
+    test_backend: Backend = "auto",
+) -> tuple[Tree, dict[str, Array]]:
     """`evolve`, for a Jacobian that may have been altered on its way."""
     check_settings(steps, loss, solver)
-    outputs, params = as_function(model, variables)
+    given, params = as_function(model, variables)
+    outputs = given.with_fn(lambda p, x: f[:, None] if (f := given(p, x)).ndim == 1 else f)
     x, real = real_rows(x, mask)
+    x_test = None if x_test is None else as_batch(x_test, "x_test", like=x)
 
-    goal = targets_of(y, jax.eval_shape(outputs, params, x).shape, real, loss)
+    shape = jax.eval_shape(outputs, params, x).shape
+    goal = targets_of(y, shape, real, loss)
     check_settings(steps, goal.loss, solver)
     network = (
         outputs.with_fn(lambda p, x: as_logits(outputs(p, x))) if goal.are_classes else outputs
@@ -141,12 +156,11 @@ def evolve_along(
         g = jnp.where(real[:, None] & real[None], rate * tangent.kernel, 0)
         if goal.loss == "cross_entropy":
             solve = chebyshev.solve if network.on_cpu else chebyshev.solve_in_lockstep
-            sums, evaluations = flows.cross_entropy(g, f0, targets, real, steps, tolerance, solve)
+            flow = flows.cross_entropy(g, f0, targets, real, steps, tolerance, solve)
         else:
-            flow = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
-            sums = flow(g, jnp.where(real[None], f0 - targets, 0), steps)
-            evaluations = jnp.zeros((), int)
-        updates = tangent.pull_back(-rate * jnp.where(real[None, None], sums, 0))
+            closed_form = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
+            flow = closed_form(g, jnp.where(real[None], f0 - targets, 0), steps)
+        updates = tangent.pull_back(-rate * jnp.where(real[None, None], flow.sums, 0))
 
         def real_loss(update: Tree) -> Array:
             f = fast(trees.merge(trees.add(trees.floats(params), update), params), x).T
@@ -155,16 +169,17 @@ def evolve_along(
             return jnp.where(real[None], terms, 0).sum() / real.sum()
 
         losses = jnp.where(goal.are_valid, lax.map(real_loss, updates), jnp.nan)
+        info = {"losses": losses, "evaluations": jnp.asarray(flow.evaluations)}
+        if x_test is not None:
+            across = jnp.where(
+                real[:, None], kernel_of(network, params, x, x_test, test_backend), 0
+            )
+            f = fast(params, x_test)[None] - rate * (flow.integrals() @ across).swapaxes(1, 2)
+            f = f if f.shape[2] == shape[1] else f[..., 1:] - f[..., :1]  # a sigmoid's one logit
+            info["test_outputs"] = jnp.where(goal.are_valid, f, jnp.nan)
     best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
     found = jnp.isfinite(losses[best])
     start = trees.floats(params)
     moved = trees.where(found, trees.add(start, trees.take(updates, best)), start)
-    given = variables["params"]  # frozen or boxed, perhaps
-    evolved = trees.rebuilt(given, jax.tree.leaves(trees.merge(moved, params)))
-    evolved = jax.tree.map(lambda new, old: new.astype(jnp.result_type(old)), evolved, given)
-    info = {
-        "losses": losses,
-        "best_step": found * jnp.asarray(steps)[best],
-        "evaluations": evaluations,
-    }
-    return {**variables, "params": evolved}, info
+    info["best_step"] = found * jnp.asarray(steps)[best]
+    return with_params(model, variables, trees.merge(moved, params)), info

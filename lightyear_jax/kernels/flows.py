@@ -1,10 +1,10 @@
 """How the outputs move under a fixed kernel: df/du = −r(f) G, with G = ηH/N.
 
-Outputs are [classes, N], the faster layout. Each flow returns Σ_{u<t} r_u for each t in `steps`,
-as [steps, classes, N].
+Outputs are [classes, N], the faster layout.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,20 @@ from lightyear_jax.kernels.chebyshev import Problem
 _SUMMED_TERMS = 8  # the residual bends most at the start, so its first terms are added one by one
 
 
+class Flow(NamedTuple):
+    """The residuals up to each t in `steps`, as [steps, classes, N].
+
+    Attributes:
+      sums: Σ_{u<t} r_u, which moves the weights.
+      integrals: gives ∫₀ᵗ r du, which moves the outputs, if that is asked for.
+      evaluations: how many products with G an iterative solver took.
+    """
+
+    sums: Array
+    integrals: Callable[[], Array]
+    evaluations: Array | int = 0
+
+
 def cross_entropy(
     g: Array,
     f0: Array,
@@ -24,8 +38,8 @@ def cross_entropy(
     steps: Sequence[int],
     tolerance: Array | float,
     solve: Callable[[Problem], tuple[Array, Array, Array]],
-) -> tuple[Array, Array]:
-    """The sums for r = softmax f − Y, and how many products with G they took."""
+) -> Flow:
+    """For r = softmax f − Y."""
 
     def derivative(state: Array) -> Array:
         residual = jnp.where(real[None], jax.nn.softmax(f0 - state[1], axis=0) - targets, 0)
@@ -53,23 +67,36 @@ def cross_entropy(
     # Euler–Maclaurin: Σ_{k≤u<t} r_u ≈ ∫_k^t r du + (r_k − r_t)/2.
     corrected = integrals - residuals / 2
     sums = corrected + (first_terms - corrected[summed - 1])[None]
-    return sums[np.searchsorted(times, steps)], evaluations
+    asked = np.searchsorted(times, steps)
+    return Flow(sums[asked], lambda: integrals[asked], evaluations)
 
 
-def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Array:
-    """The sums for r_u = r_0 e^(−uG): a geometric series for each eigenvalue."""
+def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
+    """For r_u = r_0 e^(−uG): a geometric series for each eigenvalue."""
     values, vectors = jnp.linalg.eigh(g)
     rates = jnp.maximum(values, 1e-20)[None]
-    series = jnp.expm1(-jnp.asarray(steps, g.dtype)[:, None] * rates) / jnp.expm1(-rates)
-    return jnp.asarray((series[:, None] * (residual @ vectors)[None]) @ vectors.T)
+    fitted = -jnp.expm1(-jnp.asarray(steps, g.dtype)[:, None] * rates)
+
+    def scaled(factors: Array) -> Array:
+        return jnp.asarray((factors[:, None] * (residual @ vectors)[None]) @ vectors.T)
+
+    return Flow(scaled(fitted / -jnp.expm1(-rates)), lambda: scaled(fitted / rates))
 
 
-def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Array:
-    """The same sums, by repeated products with e^(−G)."""
+def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
+    """The same, by repeated products with e^(−G)."""
     decay = jax.scipy.linalg.expm(-g, max_squarings=40)
 
-    carry, sums = (residual, jnp.zeros_like(residual)), []
+    carry, found = (residual, jnp.zeros_like(residual)), []
     for count in np.diff(steps, prepend=0).tolist():
         carry = lax.fori_loop(0, count, lambda _, c: (c[0] @ decay, c[1] + c[0]), carry)
-        sums.append(carry[1])
-    return jnp.stack(sums)
+        found.append(carry[1])
+    sums = jnp.stack(found)
+
+    def integrals() -> Array:
+        """The sums times ∫₀¹ e^(−uG) du, which is a corner of exp [[−G, I], [0, 0]]."""
+        top = jnp.concatenate([-g, jnp.eye(len(g), dtype=g.dtype)], axis=1)
+        whole = jax.scipy.linalg.expm(jnp.pad(top, ((0, len(g)), (0, 0))), max_squarings=40)
+        return jnp.matmul(sums, whole[: len(g), len(g) :])
+
+    return Flow(sums, integrals)

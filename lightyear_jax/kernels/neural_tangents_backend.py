@@ -21,6 +21,7 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.kernels.network_function import Network
+from lightyear_jax.kernels.structured import Form
 
 
 @functools.cache
@@ -55,7 +56,7 @@ def kernel(
     names: Sequence[str],
     x: Array,
     x2: Array | None,
-    per_class: bool,
+    form: Form,
     block: int,
 ) -> Array:
     """By the library's Jacobian contraction, on at most `block` samples a side at once."""
@@ -65,10 +66,11 @@ def kernel(
         whole = trees.rebuilt(params, {**leaves, **chosen}.values())
         return network(whole, x).reshape(len(x), -1)
 
-    axes = {"trace_axes": (), "diagonal_axes": (-1,)} if per_class else {"trace_axes": (-1,)}
+    axes = {
+        "trace_axes": (-1,) if form == "mean" else (),
+        "diagonal_axes": (-1,) if form == "per_class" else (),
+    }
     ntk = library().empirical_ntk_fn(network.fast(outputs), vmap_axes=0, implementation=1, **axes)
     between = functools.partial(ntk, params={name: leaves[name] for name in names})
-    matrix = blockwise(
-        lambda rows: functools.partial(between, rows), x, x if x2 is None else x2, block
-    )
-    return jnp.moveaxis(matrix, -1, 0) if per_class else matrix
+    matrix = blockwise(lambda _, rows: functools.partial(between, rows), x, x2, block, terms=1)
+    return jnp.moveaxis(matrix, -1, 0) if form == "per_class" else matrix

@@ -1,61 +1,89 @@
 """The empirical neural tangent kernel."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.kernels import neural_tangents_backend
-from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample
-from lightyear_jax.kernels.structured import DEFAULT_BUDGET, TangentKernel
-from lightyear_jax.models.adapter import Model
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.kernels import neural_tangents_backend, sharding
+from lightyear_jax.kernels.calling import AnyModel
+from lightyear_jax.kernels.jacobian import Jacobian
+from lightyear_jax.kernels.network_function import Network, anatomy_of, as_batch, as_function
+from lightyear_jax.kernels.structured import DEFAULT_BUDGET, Form, TangentKernel
 
 Backend = Literal["auto", "structured", "jacrev", "neural_tangents"]
 
 
 def empirical_ntk(
-    model: nn.Module | Model,
-    variables: Variables,
+    model: AnyModel,
+    variables: Tree,
     x: ArrayLike,
     x2: ArrayLike | None = None,
     *,
     backend: Backend = "auto",
     layers: Sequence[str] | str | None = None,
     per_class: bool = False,
+    trace: bool = True,
+    sketch: int | None = None,
+    key: Array | None = None,
     memory: int = DEFAULT_BUDGET,
+    devices: Sequence[Any] | None = None,
 ) -> Array:
-    """H[m, n] = (1/C) Σ_c ⟨∂f_c(x_m)/∂θ, ∂f_c(x2_n)/∂θ⟩, in evaluation mode.
+    """H[n, m] = (1/C) Σ_c ⟨∂f_c(x_n)/∂θ, ∂f_c(x2_m)/∂θ⟩, in evaluation mode.
 
     Args:
-      model: any linen module with C outputs a sample.
-      variables: what its `init` returns. θ is their `params`.
-      x, x2: [m, ...] and [n, ...] inputs; `x2` is `x` by default.
+      model: a linen module, an NNX module or a function f(params, x), with C outputs a sample.
+      variables: what `init` returns, of which θ is `params`; None for NNX; or the function's θ.
+      x, x2: [N, ...] and [M, ...] inputs; `x2` is `x` by default.
       backend: all are exact. `auto` is `structured`, which takes each layer's cheapest path.
       layers: restrict θ to these submodules, such as `"Dense_0"` or `"encoder/norm"`.
-      per_class: return each class's term, [C, m, n], instead of their mean, [m, n].
-      memory: about how many bytes of Jacobians and sensitivities to hold at once.
+      per_class: return each class's term, [C, N, M], instead of their mean, [N, M].
+      trace: false returns every pair of classes, as [N, M, C, C], and does not divide by C.
+      sketch, key: estimate it from the gradients along so many random directions.
+      memory: about how many bytes to hold at once on a device, beside the result.
+      devices: divide the rows among these. By default, among those that `x` is sharded over.
 
     A dense layer's kernel is x·x′ + 1:
 
+    >>> import flax.linen as nn
     >>> model, x = nn.Dense(3), jnp.array([[1.0, 0.0], [1.0, 2.0]])
     >>> empirical_ntk(model, model.init(jax.random.key(0), x), x).round(4).tolist()
     [[2.0, 2.0], [2.0, 6.0]]
     """
+    if per_class and not trace:
+        raise InputError("trace=False already gives every class's term. Leave out per_class.")
+    if sketch is not None:
+        _check_sketch(sketch, key, backend)
+    form: Form = "per_class" if per_class else "mean" if trace else "untraced"
     network, params = as_function(model, variables)
-    others = None if x2 is None else jnp.asarray(x2)
-    return kernel_of(network, params, jnp.asarray(x), others, backend, layers, per_class, memory)
+
+    def between(params: Tree, x: Array, x2: Array | None) -> Array:
+        if sketch is None or key is None:
+            return kernel_of(network, params, x, x2, backend, layers, form, int(memory))
+        with jax.default_matmul_precision("highest"):
+            both = x if x2 is None else jnp.concatenate([x, x2])
+            features = Jacobian(network, params, both, layers, int(memory)).sketched(key, sketch)
+            return _gram(features[: len(x)], features[0 if x2 is None else len(x) :], form)
+
+    x = as_batch(x)
+    x2 = None if x2 is None else as_batch(x2, "x2", like=x)
+    if devices := sharding.devices_of(x) if devices is None else list(devices):
+        return sharding.by_rows(
+            between, params, x, x if x2 is None else x2, devices, int(per_class)
+        )
+    return between(params, x, x2)
 
 
 def ntk_paths(
-    model: nn.Module | Model,
-    variables: Variables,
+    model: AnyModel,
+    variables: Tree,
     x: ArrayLike,
     *,
     backend: Backend = "auto",
@@ -65,11 +93,12 @@ def ntk_paths(
 
     The paths are `output`, `factored`, `contracted`, `jacrev` and `neural_tangents`.
 
+    >>> import flax.linen as nn
     >>> model, x = nn.Dense(3), jnp.ones((2, 4))
     >>> ntk_paths(model, model.init(jax.random.key(0), x), x, backend="jacrev")
     {'bias': 'jacrev', 'kernel': 'jacrev'}
     """
-    paths = _plan(*as_function(model, variables), jnp.asarray(x), backend, layers).paths
+    paths = _plan(*as_function(model, variables), as_batch(x), backend, layers).paths
     return dict.fromkeys(paths, backend) if backend == "neural_tangents" else paths
 
 
@@ -80,7 +109,7 @@ def kernel_of(
     x2: Array | None = None,
     backend: Backend = "auto",
     layers: Sequence[str] | str | None = None,
-    per_class: bool = False,
+    form: Form = "mean",
     budget: int = DEFAULT_BUDGET,
 ) -> Array:
     with jax.default_matmul_precision("highest"):  # GPUs would round float32 products to TF32
@@ -88,9 +117,9 @@ def kernel_of(
         if backend == "neural_tangents":
             each = plan.classes * (trees.nbytes(params) + plan.anatomy.program.activation_bytes())
             return neural_tangents_backend.kernel(
-                network, params, list(plan.paths), x, x2, per_class, int(budget) // (2 * each)
+                network, params, list(plan.paths), x, x2, form, budget // (2 * each)
             )
-        return plan(x, x2, per_class, int(budget))
+        return plan(x, x2, form, budget)
 
 
 def _plan(
@@ -98,8 +127,21 @@ def _plan(
 ) -> TangentKernel:
     if backend not in get_args(Backend):
         raise InputError(f"Unknown backend {backend!r}. {suggest(backend, get_args(Backend))}")
-    layers = [layers] if isinstance(layers, str) else layers
-    plan = TangentKernel(on_one_sample(network), params, x[0], layers, backend != "jacrev")
-    if not plan.paths:
-        raise InputError("No parameters are chosen. Name at least one layer that has some.")
-    return plan
+    anatomy, names = anatomy_of(network, params, x, layers)
+    return TangentKernel(anatomy, network.fast, params, names, backend != "jacrev")
+
+
+def _check_sketch(sketch: Any, key: Array | None, backend: Backend) -> None:
+    if isinstance(sketch, bool) or not isinstance(sketch, int | np.integer) or sketch < 1:
+        raise InputError(f"sketch = {sketch!r} is not valid. Give a whole number, such as 1024.")
+    if key is None:
+        raise InputError("A sketch is random. Give a key too, as in key=jax.random.key(0).")
+    if backend != "auto":
+        raise InputError("A sketch takes the place of an exact backend. Leave out one of them.")
+
+
+def _gram(left: Array, right: Array, form: Form) -> Array:
+    """Of [samples, C, k] features."""
+    if form == "mean":
+        return jnp.einsum("nck,mck->nm", left / left.shape[1], right)
+    return jnp.einsum("nck,mck->cnm" if form == "per_class" else "nck,mdk->nmcd", left, right)

@@ -9,9 +9,9 @@ is Σ_t a_t ⊗ δ_ct, so its share of the kernel takes one of these paths:
 - `jacrev`: any other parameter is differentiated for a block of samples.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,16 @@ from jax import Array, lax
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.kernels.blocks import blockwise
-from lightyear_jax.kernels.network_function import Network
+from lightyear_jax.kernels.blocks import blockwise, length
 from lightyear_jax.models.anatomy import Anatomy
 from lightyear_jax.models.linear import Linear
 
+Form = Literal["mean", "per_class", "untraced"]
 DEFAULT_BUDGET = 2**30
 _MOST_FACTORED_POSITIONS = 16
 _LEAST_HALF = 256
+_LEAST_TILE = 512
+_TILES = 8  # held at once: the layers' shares, and the two products of each
 
 
 class Factors(NamedTuple):
@@ -38,40 +40,44 @@ class Factors(NamedTuple):
 
 
 class TangentKernel:
-    """The NTK of `fn(params, sample) -> [classes]`, over the parameters within `layers`."""
+    """The NTK of a program from one sample to [classes], over the parameters `names`."""
 
     def __init__(
         self,
-        fn: Network,
+        anatomy: Anatomy,
+        fast: Callable[[Callable[..., Tree]], Callable[..., Tree]],
         params: Tree,
-        sample: Tree,
-        layers: Sequence[str] | None = None,
+        names: Sequence[str],
         structured: bool = True,
     ) -> None:
-        self.params, self._fast = params, fn.fast
-        self.anatomy = Anatomy(fn, params, sample)
-        self.classes: int = self.anatomy.program.result.size
-        names = self.anatomy.parameters(layers)
-        self.layers = self.anatomy.linear_layers(names) if structured else []
+        self.anatomy, self._fast, self.params = anatomy, fast, params
+        self.classes: int = anatomy.program.result.size
+        self.layers = anatomy.linear_layers(names) if structured else []
         taken = {name: self._path(one) for one in self.layers for name in (one.weight, one.bias)}
         self.paths = {name: taken.get(name, "jacrev") for name in names}
 
-    def __call__(self, x: Tree, x2: Tree | None, per_class: bool, budget: int) -> Array:
-        """[n, m] averaged over classes, or [classes, n, m]."""
-        samples = sum(len(jax.tree.leaves(side)[0]) for side in (x, x2) if side is not None)
-        classes = jnp.arange(self.classes)
-        if not per_class and samples * self._bytes_a_sample(self.classes) <= budget:
-            return self._matrix(x, x2, classes, samples) / self.classes
+    def __call__(self, x: Tree, x2: Tree | None, form: Form, budget: int) -> Array:
+        """[n, m] averaged over classes, [classes, n, m], or [n, m, classes, classes]."""
+        classes, longest = jnp.arange(self.classes), max(length(x), length(x if x2 is None else x2))
+        sides = 1 if x2 is None else 2
 
-        def of_class(index: Array) -> Array:
-            fitting = budget // self._bytes_a_sample(1)
-            return self._matrix(x, x2, index[None], samples if samples <= fitting else fitting // 2)
+        def block(classes: int, entries: int = 1) -> int:
+            """The most samples a side, whose factors and a few tiles fit in the budget."""
+            each, tile = self._bytes_a_sample(classes), 4 * _TILES * entries
+            if sides * longest * each <= budget and tile * length(x) * longest <= 2 * budget:
+                return longest
+            return max(1, min(longest - 1, budget // (2 * each), math.isqrt(budget // tile)))
 
-        if per_class:
-            return jnp.asarray(lax.map(of_class, classes))
-        zero = trees.zeros_like(jax.eval_shape(of_class, classes[0]))
-        total = lax.fori_loop(0, self.classes, lambda c, total: total + of_class(c), zero)
-        return jnp.asarray(total / self.classes)
+        if form == "per_class":
+            return jnp.asarray(
+                lax.map(lambda c: self._sum(x, x2, c[None, None], block(1)), classes)
+            )
+        if form == "untraced":
+            return self._sum(x, x2, classes[None], block(self.classes, self.classes**2), form)
+        # Classes taken together share the products of their inputs, unless that leaves tiny tiles.
+        if (together := block(self.classes)) >= min(longest, _LEAST_TILE):
+            return self._sum(x, x2, classes[None], together, form)
+        return self._sum(x, x2, classes[:, None], block(1), form)
 
     def _path(self, layer: Linear) -> str:
         if layer.is_output and layer.positions == 1:
@@ -101,26 +107,37 @@ class TangentKernel:
         per_class = self.anatomy.program.activation_bytes() + 2 * trees.nbytes(wide)
         return 1 + inputs + classes * per_class
 
-    def _matrix(self, x: Tree, x2: Tree | None, classes: Array, block: int) -> Array:
-        """The kernel summed over `classes`, with at most `block` samples' factors a side."""
-        factors = jax.vmap(partial(self._factors, classes=classes))
-        columns = x if x2 is None else x2
-        n, m = (len(jax.tree.leaves(side)[0]) for side in (x, columns))
-        if max(n, m) <= block:
-            left = factors(x)
-            return (
-                _own_gram(left, len(classes))
-                if x2 is None
-                else _gram(left, factors(x2), len(classes))
-            )
+    def _sum(
+        self, x: Tree, x2: Tree | None, groups: Array, block: int, form: Form = "per_class"
+    ) -> Array:
+        """Over [groups, classes], a group at a time, with at most `block` samples a side."""
+        is_untraced = form == "untraced"
+        scale = 1 / self.classes if form == "mean" else 1
 
-        def against(rows: Tree) -> Callable[[Tree], Array]:
-            left = factors(rows)
-            return lambda others: _gram(left, factors(others), len(classes))
+        def factors(group: Array, samples: Tree) -> Factors:
+            return jax.vmap(lambda one: self._factors(one, groups[group], is_untraced))(samples)
 
-        return blockwise(against, x, columns, block)
+        def against(group: Array, rows: Tree) -> Callable[[Tree | None], Array]:
+            left, count = factors(group, rows), groups.shape[1]
 
-    def _factors(self, sample: Tree, classes: Array) -> Factors:
+            def tile(columns: Tree | None) -> Array:
+                right = left if columns is None else factors(group, columns)
+                if is_untraced:
+                    return _untraced_gram(left, right, count)
+                return scale * (
+                    _own_gram(left, count) if right is left else _gram(left, right, count)
+                )
+
+            return tile
+
+        if max(length(x), length(x if x2 is None else x2)) > block:
+            return blockwise(against, x, x2, block, len(groups))
+        if len(groups) == 1:
+            return against(jnp.int32(0), x)(x2)
+        zero = trees.zeros_like(jax.eval_shape(lambda: against(jnp.int32(0), x)(x2)))
+        return jnp.asarray(lax.fori_loop(0, len(groups), lambda g, h: h + against(g, x)(x2), zero))
+
+    def _factors(self, sample: Tree, classes: Array, keeps_classes: bool) -> Factors:
         leaves = trees.named_leaves(self.params)
         others = {name: leaves[name] for name, path in self.paths.items() if path == "jacrev"}
         results = [layer.eqn.outvars[0].aval for layer in self.layers]
@@ -141,7 +158,7 @@ class TangentKernel:
             a, delta = layer.input_rows(operand), jax.vmap(layer.output_rows)(sensitivity)
             if self.paths[layer.weight] == "output":
                 factors.outputs.append(a[0])
-            elif head := self._head_after(layer):
+            elif not keeps_classes and (head := self._head_after(layer)):
                 # δ_ch = σ'_h W_hc, so Σ_c δ_ch δ'_ch needs only δ's length along the row W_h.
                 weight = inputs[self.layers.index(head)][1][:, classes].T
                 lengths = jnp.maximum(jnp.linalg.norm(weight, axis=0), 1e-30)
@@ -149,7 +166,8 @@ class TangentKernel:
             elif self.paths[layer.weight] == "factored":
                 factors.factored.append((a, lax.collapse(delta.swapaxes(0, 1), 1)))
             else:
-                factors.jacobians.append(jnp.einsum("ti,cto->ico", a, delta).ravel())
+                order = "cio" if keeps_classes else "ico"  # the latter needs no transposition
+                factors.jacobians.append(jnp.einsum(f"ti,cto->{order}", a, delta).ravel())
         return factors
 
 
@@ -164,9 +182,28 @@ def _gram(left: Factors, right: Factors, classes: int) -> Array:
     return sum(shares[1:], shares[0])
 
 
+def _untraced_gram(left: Factors, right: Factors, classes: int) -> Array:
+    """[n, m, classes, classes], from factors whose last axes lead with the class."""
+
+    def pairs(a: Array, b: Array) -> Array:
+        a, b = (one.reshape(*one.shape[:-1], classes, -1) for one in (a, b))
+        return jnp.einsum("ncp,m...dp->nm...cd", a, b)
+
+    shares = [
+        (a @ b.T)[:, :, None, None] * jnp.eye(classes, dtype=a.dtype)[None, None]
+        for a, b in zip(left.outputs, right.outputs, strict=True)
+    ]
+    shares += map(pairs, left.jacobians, right.jacobians)
+    for (a, delta), (b, epsilon) in zip(left.factored, right.factored, strict=True):
+        for position in range(a.shape[1]):
+            inputs = jnp.einsum("ni,msi->nms", a[:, position], b)
+            shares.append((inputs[..., None, None] * pairs(delta[:, position], epsilon)).sum(2))
+    return sum(shares[1:], shares[0])
+
+
 def _own_gram(factors: Factors, classes: int) -> Array:
     """The same for one set of samples. Symmetry saves up to half of the products."""
-    half = len(jax.tree.leaves(factors)[0]) // 2
+    half = length(factors) // 2
     if half < _LEAST_HALF:
         return _gram(factors, factors, classes)
     top, bottom = trees.take(factors, slice(half)), trees.take(factors, slice(half, None))

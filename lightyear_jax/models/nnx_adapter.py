@@ -23,7 +23,7 @@ class NnxModel(Model):
         self.create = create
 
     def init(self, key: Array) -> Variables:
-        return _variables(self.create(nnx.Rngs(key)))
+        return variables_of(self.create(nnx.Rngs(key)))
 
     def forward(self, variables: Variables, x: Array, key: Array | None) -> tuple[Array, Variables]:
         # A fresh module brings fresh dropout keys. The compiler drops its unused initial weights.
@@ -35,7 +35,7 @@ class NnxModel(Model):
         module = nnx.merge(graph, params, streams, buffers)
         _set_mode(module, train=key is not None)
         outputs = module(x, **modes.arguments(module.__call__, train=key is not None))
-        return outputs, _among(_variables(module), variables)
+        return outputs, _among(variables_of(module), variables)
 
 
 def copier(module: nnx.Module) -> Callable[[nnx.Rngs], nnx.Module]:
@@ -55,6 +55,13 @@ def copier(module: nnx.Module) -> Callable[[nnx.Rngs], nnx.Module]:
         return nnx.merge(graph, fresh, rest, copy=True)  # type: ignore[no-any-return]
 
     return create
+
+
+def with_params(module: nnx.Module, params: Variables) -> nnx.Module:
+    """A copy of `module`, with the `params` of its variables."""
+    graph, state, rest = _split(nnx.clone(module), nnx.Param, ...)
+    nnx.replace_by_pure_dict(state, params)
+    return nnx.merge(graph, state, rest)  # type: ignore[no-any-return]
 
 
 def _layers(module: nnx.Module) -> list[Any]:
@@ -80,7 +87,7 @@ def _among(found: Any, known: Any) -> Any:
     return {k: _among(found[k], v) for k, v in known.items()} if isinstance(known, dict) else found
 
 
-def _variables(module: nnx.Module) -> Variables:
+def variables_of(module: nnx.Module) -> Variables:
     _, params, _, buffers = _split(module, nnx.Param, nnx.RngState, ...)
     collections = {"params": nnx.to_pure_dict(params), "batch_stats": nnx.to_pure_dict(buffers)}
     return {name: tree for name, tree in collections.items() if tree}

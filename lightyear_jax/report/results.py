@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from lightyear_jax.core.accounting import epsilon_of
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.runs.folder import Record, RunFolder, read_versioned
-from lightyear_jax.stages.accounting import epsilon_of
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,11 @@ class Result:
         return list(self._description["classes"])
 
     @property
+    def model(self) -> Model:
+        """The network, for `lightyear_jax.kernels`. It takes `standardised` inputs."""
+        return self._opened[0]
+
+    @property
     def models(self) -> Variables:
         """Each client's variables, as a stack of [clients, ...]."""
         common, own, _ = self._opened[1]
@@ -60,20 +65,27 @@ class Result:
     def global_model(self) -> Variables:
         return self._opened[1][2]
 
+    def client_model(self, client: int) -> Variables:
+        """One client's variables."""
+        if client not in range(clients := len(self.summary["per_client"])):
+            raise InputError(f"There is no client {client}. Give 0 to {clients - 1}.")
+        common, own, _ = self._opened[1]
+        return dict(trees.joined(trees.take(own, client), common))
+
+    def standardised(self, images: ArrayLike | Sequence[Any]) -> Rows:
+        """Raw pixels, as `predict` takes them, turned into the batch that the model takes."""
+        return np.concatenate(list(prediction.batches(images, self._description, self.model.chunk)))
+
     def predict(self, images: ArrayLike | Sequence[Any], client: int | None = None) -> Rows:
         """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
 
         `images` are raw pixels: a batch, one image, or a list of arrays or Pillow images of any
         sizes. They are resized, brought to the training data's scale and standardised here.
         """
-        model, (common, own, variables) = self._opened
-        if client is not None:
-            if client not in range(clients := len(self.summary["per_client"])):
-                raise InputError(f"There is no client {client}. Give 0 to {clients - 1}, or None.")
-            variables = trees.joined(trees.take(own, client), common)
-        batches = prediction.batches(images, self._description, model.chunk)
+        variables = self.global_model if client is None else self.client_model(client)
+        batches = prediction.batches(images, self._description, self.model.chunk)
         return np.concatenate(
-            [np.asarray(model.logits(variables, jnp.asarray(x))) for x in batches]
+            [np.asarray(self.model.logits(variables, jnp.asarray(x))) for x in batches]
         )
 
 

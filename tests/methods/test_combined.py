@@ -11,6 +11,7 @@ from tests.helpers import (
     NormalisedCNN,
     assert_close,
     run_tiny,
+    slow,
     small_images,
     traced_once,
     without_seconds,
@@ -31,8 +32,9 @@ SERVER = {
 PEERS = {"method.name": "lightyear_guarded", "topology": {"name": "ring", "dynamic": True}}
 
 
+@pytest.mark.parametrize("path", ["cpu", *slow("accelerator")])
 @pytest.mark.parametrize("own", [SERVER, PEERS], ids=["server", "peers"])
-def test_they_resume_and_devices_change_only_rounding(tmp_path, own):
+def test_they_resume_and_devices_change_only_rounding(tmp_path, own, path):
     def run(more=(), out=None):
         return run_tiny(COMMON | own | dict(more), out, model=NormalisedCNN)
 
@@ -44,10 +46,9 @@ def test_they_resume_and_devices_change_only_rounding(tmp_path, own):
         assert run({"seed": 1, "network.dropout": 0.3}).summary != whole.summary
     assert without_seconds(resumed.metrics) == without_seconds(whole.metrics)
     assert_close(resumed.models, whole.models, 0)
-    for path in ("cpu", "accelerator"):
-        other = run({"compute.devices": 2, "compute.path": path})
-        assert_close(other.models, whole.models, 1e-5)
-        assert other.metrics[-1]["bytes_sent"] == whole.metrics[-1]["bytes_sent"]
+    other = run({"compute.devices": 2, "compute.path": path})
+    assert_close(other.models, whole.models, 1e-5)
+    assert other.metrics[-1]["bytes_sent"] == whole.metrics[-1]["bytes_sent"]
 
 
 @pytest.mark.parametrize("name", ["fedavg", "dfedavg"])

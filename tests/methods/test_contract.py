@@ -9,7 +9,15 @@ from lightyear_jax.core.options import Options, option
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.kernel_round import NtkRule
 from lightyear_jax.methods.rounds.rule import Traits
-from tests.helpers import TINY, assert_close, run_tiny, small_images, traced_once, without_seconds
+from tests.helpers import (
+    TINY,
+    assert_close,
+    run_tiny,
+    slow_but,
+    small_images,
+    traced_once,
+    without_seconds,
+)
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}
 OWN = {"dfedavgm": {"train.lr": 0.02}, "dfedsam": {"train.lr": 0.01}, "dispfl": {"train.lr": 0.1}}
@@ -45,7 +53,14 @@ def test_contract(name, tmp_path):
 
         assert run_tiny(settings | {"seed": 1, "train.lr": 0.02}).summary != whole.summary
 
-    sharded = run_tiny(settings | {"compute.devices": 2})
+
+SHARDED = ["lightyear_guarded", "cs_plus", "dispfl", "gradient_tracking", "ntk_dfl", "ntk_fl"]
+SHARDED += ["scaffold", "fedvg", "krum", "fedrep"]
+
+
+@pytest.mark.parametrize("name", slow_but(SHARDED, METHODS))
+def test_two_devices_change_only_the_rounding(name):
+    whole, sharded = (run_tiny(settings_of(name) | {"compute.devices": n}) for n in (1, 2))
     assert_close(sharded.models, whole.models, 1e-3 if name.startswith("ntk") else 1e-5)
     assert sharded.metrics[-1]["bytes_sent"] == whole.metrics[-1]["bytes_sent"]
 

@@ -11,7 +11,7 @@ from lightyear_jax import InputError, build
 from lightyear_jax.compute.groups import Profile
 from lightyear_jax.network import exchange
 from lightyear_jax.runs import evaluation
-from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, small_images
+from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
 from tests.programs import KEY, equations, multiplications, named, traced
 
 LOCKSTEP = {"compute.path": "accelerator"}
@@ -136,10 +136,10 @@ def test_evaluation_takes_as_many_images_as_fit():
     [
         {"method.name": "lightyear", "attack.name": "nan", "attack.clients": 2},
         {"method.name": "balance", "compute.devices": 2, "compute.chunk": 2, **RING, **POISONED},
-        {"method.name": "lightyear", "compute.devices": 3, "method.score": "calibration"},
+        *slow({"method.name": "lightyear", "compute.devices": 3, "method.score": "calibration"}),
         {"method.name": "scaffold", "compute.devices": 2, **SAMPLED, **POISONED},
         {"method.name": "fedvg", "attack.name": "backdoor", "attack.clients": 0},
-        {"method.name": "dpsgd", "compute.deterministic": True},
+        *slow({"method.name": "dpsgd", "compute.deterministic": True}),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )

@@ -157,6 +157,7 @@ def test_it_stops_a_backdoor_that_passes_the_guard():
     assert shielded < 0.15 < 0.5 < guarded
 
 
+@pytest.mark.slow
 def test_a_dozen_validation_images_let_no_sign_flipped_model_in(real_data, tmp_path):
     data = {"source": real_data / "pneumonia.npz", "clients": 4, "partition": "iid"}
     data |= {"samples_per_client": 160, "split": [60, 12, 88]}

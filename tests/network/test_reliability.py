@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax.network.reliability import Reliability
-from tests.helpers import assert_close, flat, read_lines, run_tiny
+from tests.helpers import assert_close, flat, read_lines, run_tiny, slow
 from tests.methods.test_contract import OWN
 from tests.methods.toy import KEY, SGD, Toy
 
@@ -55,9 +55,9 @@ def test_an_absent_peer_neither_trains_nor_sends_nor_hears():
 @pytest.mark.parametrize(
     "name",
     [
-        *("lightyear_shielded", "cs_plus", "ubar", "dispfl", "fedfomo", "local", "ntk_dfl"),
-        *("ntk_fl", "fedadam", "scaffold", "feddyn", "elastic", "fedvg", "ditto", "krum", "afa"),
-        *("cfl", "fltrust", "flame"),
+        *("cs_plus", "dispfl", "ntk_dfl", "fedadam", "scaffold", "fedvg", "krum"),
+        *slow("lightyear_shielded", "ubar", "fedfomo", "local", "ntk_fl", "feddyn", "elastic"),
+        *slow("ditto", "afa", "cfl", "fltrust", "flame"),
     ],
 )
 def test_thin_rounds_stay_finite_and_an_empty_one_changes_nothing(name):

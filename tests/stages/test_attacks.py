@@ -12,7 +12,17 @@ from lightyear_jax.models.adapter import LinenModel
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from lightyear_jax.stages.stage import Roster
-from tests.helpers import FIXTURES, TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
+from tests.helpers import (
+    FIXTURES,
+    TINY,
+    NormalisedCNN,
+    assert_close,
+    flat,
+    run_tiny,
+    slow_but,
+    small_images,
+)
+from tests.methods import test_contract
 from tests.methods import toy as plain
 from tests.methods.toy import Toy
 from tests.stages.vectors import on_vectors, one_device
@@ -238,14 +248,22 @@ def test_targeted_attacks_report_their_effect(name, key):
     assert attacked > clean + 0.5 if name == "backdoor" else attacked == 0 < clean
 
 
-@pytest.mark.parametrize("name", METHODS)
+CHOOSY = ["dispfl", "gradient_tracking", "ntk_fl", "fedper"]
+
+
+@pytest.mark.parametrize(
+    "name", slow_but([*CHOOSY, "lightyear_shielded", "ntk_dfl", "krum"], METHODS)
+)
 def test_every_pair_of_method_and_attack_is_built_or_refused_with_the_reason(name):
     for attack in ATTACKS.keys() - {"none"}:
         config = TINY | {"method.name": name, "attack.name": attack, "attack.clients": 1}
-        config |= {"method.f": 0} if name == "bulyan" else {}
-        is_tailored = name == "dispfl" and ATTACKS[attack].tailors
+        config |= test_contract.OWN.get(name, {})
+        is_tailored = name in ("dispfl", "gradient_tracking") and ATTACKS[attack].tailors
         if is_tailored or (name == "ntk_fl" and attack not in ("label_flip", "backdoor")):
             with pytest.raises(InputError, match="has no meaning"):
+                build(config, data=small_images())
+        elif name in ("fedper", "fedrep") and attack in ("head", "class_drop"):
+            with pytest.raises(InputError, match="needs a final layer"):
                 build(config, data=small_images())
         else:
             assert build(config, data=small_images())[1].attackers.sum() == 1

@@ -10,6 +10,7 @@ from lightyear_jax.methods import ServerRule
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.stages.defence import Defence
 from tests.helpers import FIXTURES, TINY, assert_close, flat, run_tiny, small_images
+from tests.methods.test_contract import OWN
 from tests.methods.toy import Toy
 from tests.stages.vectors import applied, messages_of, on_vectors
 
@@ -78,6 +79,7 @@ def test_a_broken_client_poisons_no_mean():
 @pytest.mark.parametrize("name", METHODS)
 def test_it_precedes_any_rule_with_a_cohort_and_no_other(name):
     settings = {"method.name": name, "defence": {"before": ["nnm", "bucketing"], "f": 0}}
+    settings |= OWN.get(name, {})
     if issubclass(METHODS[name], ServerRule):
         method, federation = build(TINY | settings, data=small_images())
         state = jax.eval_shape(method.init, jax.random.key(0), federation)

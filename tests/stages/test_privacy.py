@@ -9,8 +9,8 @@ from scipy import stats
 
 from lightyear_jax import InputError, build
 from lightyear_jax.config import loading, parsing
+from lightyear_jax.core import accounting
 from lightyear_jax.methods.rounds.turn import Turn
-from lightyear_jax.stages import accounting
 from tests.helpers import (
     TINY,
     NormalisedCNN,

@@ -265,7 +265,7 @@ class Misspelt(Attack):
         ({"stages.a.name": "clip"}, "file.py:factory"),
         ({"stages.name": "parts.py:Delay"}, "a table with a one-word label"),
         ({"attack": {"name": Partial, "clients": 1}}, "must return the shape of attacker.model"),
-        ({"attack": {"name": Misspelt, "clients": 1}}, "defines forge or poison"),
+        ({"attack": {"name": Misspelt, "clients": 1}}, "defines forge, tailor or poison"),
         ({"attack": {"name": "parts.py:Broken", "clients": 1}}, r"parts.py:\d+: AttributeError"),
         ({"attack": {"name": "label_flip", "negative_variance": True}}, "Unknown key"),
     ],

@@ -9,7 +9,7 @@ from lightyear_jax import InputError, aggregators, build
 from lightyear_jax.stages import Attack
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from lightyear_jax.stages.receivers import Receivers
-from tests.helpers import FIXTURES, TINY, NormalisedCNN, assert_close, run_tiny, small_images
+from tests.helpers import FIXTURES, TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
 from tests.methods.toy import CLIENTS, KEY, ROUNDS, Toy
 from tests.programs import equations, traced
 from tests.stages.vectors import messages_of
@@ -139,12 +139,14 @@ def test_adaptive_passes_the_guard_and_does_harm():
     "settings",
     [
         {"method.name": "ubar", "topology.name": "ring", **attacked("dissensus")},
-        {
-            "method.name": "fltrust",
-            "method.clients_per_round": 4,
-            **attacked("optimal_ipm", tries=2),
-        },
-        {"method.name": "lightyear_shielded", "method.margin": 9.0, **attacked("dissensus")},
+        *slow(
+            {
+                "method.name": "fltrust",
+                "method.clients_per_round": 4,
+                **attacked("optimal_ipm", tries=2),
+            },
+            {"method.name": "lightyear_shielded", "method.margin": 9.0, **attacked("dissensus")},
+        ),
     ],
     ids=lambda settings: settings["method.name"],
 )

@@ -28,6 +28,7 @@ class Peer(struct.PyTreeNode):
       present: [degree], true for the slots that hold a neighbour.
       sizes, degrees, honest: [degree] facts about them. Only a control may read `honest`.
 
+    >>> from lightyear_jax.methods import PeerRule
     >>> class IfBetter(PeerRule):
     ...     def scorer(self, peer):
     ...         return peer.loss

@@ -7,11 +7,10 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from lightyear_jax.core import trees
+from lightyear_jax.core import accounting, trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.stages import accounting
 from lightyear_jax.stages.pipeline import Pipeline
 
 _OVERFLOW = 1e-18  # the chance that more clients join a round than it has room for
