@@ -103,7 +103,7 @@ class ClientAxis:
             if self.chunk > 1 or self.mesh.size == 1:
                 return self._map_shard(lambda *rows: fn(fetch(*common, *rows), *rows), *stacks)
             # Devices wait for each other at every fetch, so one fetch serves several clients.
-            batch = max(n for n in range(1, 33) if _length(stacks) % n == 0)
+            batch = max(n for n in range(1, 33) if trees.length(stacks) % n == 0)
             batches = jax.tree.map(lambda leaf: leaf.reshape(-1, batch, *leaf.shape[1:]), stacks)
             return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), lax.map(of_batch, batches))
 
@@ -198,7 +198,7 @@ class ClientAxis:
         def on_device(total: Tree, block: Tree, stacks: Tree) -> Tree:
             def visit(hop: Array | int, block: Tree, total: Tree) -> tuple[Tree, Tree]:
                 owner = (lax.axis_index(AXIS) - hop) % self.mesh.size
-                return block, take_in(total, block, owner * _length(block), *stacks)
+                return block, take_in(total, block, owner * trees.length(block), *stacks)
 
             held = visit(0, block, total)
             if self.mesh.size == 1:
@@ -219,7 +219,7 @@ class ClientAxis:
 
         def visit(_: Array, request: Tree) -> Tree:
             ids, more, found = request
-            owner, rows = jnp.divmod(ids, _length(block))
+            owner, rows = jnp.divmod(ids, trees.length(block))
             found = trees.where(owner == lax.axis_index(AXIS), read(block, rows, *more), found)
             return self._passed_on((ids, more, found))
 
@@ -228,7 +228,7 @@ class ClientAxis:
 
     def broadcast(self, block: Tree, id: Array) -> Tree:
         """Within `map`: one client's row of a stack, which every device asks for at once."""
-        owner, row = jnp.divmod(id, _length(block))
+        owner, row = jnp.divmod(id, trees.length(block))
         found = trees.take(block, row)
         if self.mesh.size == 1:
             return found
@@ -241,7 +241,11 @@ class ClientAxis:
         return lax.ppermute(tree, AXIS, [(at, (at + 1) % devices) for at in range(devices)])
 
     def _divisible(self, stacks: Tree) -> Tree:
-        return stacks if self.padded(_length(stacks)) == _length(stacks) else self.pad(stacks)
+        return (
+            stacks
+            if self.padded(trees.length(stacks)) == trees.length(stacks)
+            else self.pad(stacks)
+        )
 
     def _map_devices(
         self, fn: Callable[[Tree, Tree], Tree], stacks: Tree, blocks: Tree, shared: Tree
@@ -251,13 +255,13 @@ class ClientAxis:
             (_ROWS, _ROWS, PartitionSpec()),
         )
         results = on_devices(self._divisible(stacks), blocks, shared)
-        return trees.take(results, slice(_length(stacks)))
+        return trees.take(results, slice(trees.length(stacks)))
 
     def _on_devices(self, fn: Callable[..., Tree], specs: Any = _ROWS) -> Callable[..., Any]:
         return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=_ROWS, check_vma=False)
 
     def _map_shard(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
-        if self.chunk >= _length(stacks) > 1:
+        if self.chunk >= trees.length(stacks) > 1:
             return jax.vmap(fn)(*stacks)
         batch = self.chunk if self.chunk > 1 else None
         return lax.map(lambda row: fn(*row), stacks, batch_size=batch)
@@ -272,8 +276,4 @@ def _in_place(fn: Callable[..., Tree], *stacks: Tree) -> Tree:
             partial(lax.dynamic_update_index_in_dim, index=index, axis=0), last, row
         )
 
-    return lax.fori_loop(0, _length(stacks), replace, stacks[-1])
-
-
-def _length(stack: Tree) -> int:
-    return len(jax.tree.leaves(stack)[0])
+    return lax.fori_loop(0, trees.length(stacks), replace, stacks[-1])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
 
@@ -28,7 +29,7 @@ def forward_chunk(image: tuple[int, ...], weights: int, results: int) -> int:
 
 def map_rows(fn: Callable[[Tree], Tree], arrays: Tree, size: Array | int, chunk: int) -> Tree:
     """`fn` over batches of the first `size` rows of `arrays`. The results are padded alike."""
-    capacity = len(jax.tree.leaves(arrays)[0])
+    capacity = trees.length(arrays)
     if capacity <= chunk:
         return fn(arrays)
     even = -(-capacity // -(-capacity // chunk))  # so that the last chunk repeats few rows

@@ -99,6 +99,10 @@ def along_rows(vector: Array, like: Array) -> Array:
     return jnp.expand_dims(vector, tuple(range(jnp.ndim(vector), like.ndim)))
 
 
+def length(stack: Tree) -> int:
+    return len(jax.tree.leaves(stack)[0])
+
+
 def take(stack: Tree, index: Array | int | slice) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], stack)
 

@@ -115,10 +115,10 @@ def signature(
 
 def _final_layers(anatomy: Anatomy) -> list[str]:
     """Among parameters that no submodules group, the last product's."""
-    layers = anatomy.in_order(anatomy.linear_layers(anatomy.parameters()))
-    if (final := anatomy.final_layer()) or len(layers) < 2:
+    if final := anatomy.final_layer():
         return [final]
-    return layers[-1].names
+    layers = anatomy.in_order(anatomy.linear_layers(anatomy.parameters()))
+    return layers[-1].names if len(layers) > 1 else [""]
 
 
 def _sampled_pixels(images: int, positions: int) -> Array:

@@ -13,10 +13,6 @@ Against = Callable[[Array, Tree], Callable[[Tree], Array]]
 """(a term's number, some rows) -> (some columns -> that term's [rows, columns, ...] tile)."""
 
 
-def length(samples: Tree) -> int:
-    return len(jax.tree.leaves(samples)[0])
-
-
 def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, terms: int) -> Array:
     """The sum of `terms` kernels, from tiles with at most `most` samples a side.
 
@@ -25,7 +21,7 @@ def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, ter
 
     @jax.jit  # or the result would be copied at the loops' edges
     def build(rows: Tree, others: Tree) -> Array:
-        down, across = _Cuts(length(rows), most), _Cuts(length(others), most)
+        down, across = _Cuts(trees.length(rows), most), _Cuts(trees.length(others), most)
         tile = jax.eval_shape(
             lambda: against(jnp.int32(0), down.take(rows, 0))(across.take(others, 0))
         )
@@ -56,7 +52,7 @@ def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, ter
 
 def in_blocks(samples: Tree, most: int) -> tuple[Tree, Array]:
     """[blocks, rows, ...], padded with the last sample; and [blocks, rows] flags of the real."""
-    cuts = _Cuts(length(samples), most)
+    cuts = _Cuts(trees.length(samples), most)
     rows = jnp.arange(cuts.count * cuts.size).reshape(cuts.count, -1)
     return trees.take(samples, jnp.minimum(rows, cuts.length - 1)), rows < cuts.length
 

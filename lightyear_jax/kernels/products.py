@@ -42,7 +42,8 @@ def ntk_vector_product(
     x, v = as_batch(x), jnp.asarray(v)
     x2 = x if x2 is None else as_batch(x2, "x2", like=x)
     with jax.default_matmul_precision("highest"):
-        left, right = (Jacobian(network, params, one, layers, int(memory)) for one in (x, x2))
+        left = Jacobian(network, params, x, layers, int(memory))
+        right = left if x2 is x else Jacobian(network, params, x2, layers, int(memory))
         shape = jax.eval_shape(network, params, x2).shape
         if v.shape not in (shape, (len(x2), right.classes)):
             raise InputError(f"v has shape {v.shape}. Give one number an output: {shape}.")

@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.kernels.blocks import blockwise, length
+from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.models.anatomy import Anatomy
 from lightyear_jax.models.linear import Linear
 
@@ -58,13 +58,16 @@ class TangentKernel:
 
     def __call__(self, x: Tree, x2: Tree | None, form: Form, budget: int) -> Array:
         """[n, m] averaged over classes, [classes, n, m], or [n, m, classes, classes]."""
-        classes, longest = jnp.arange(self.classes), max(length(x), length(x if x2 is None else x2))
+        classes, longest = (
+            jnp.arange(self.classes),
+            max(trees.length(x), trees.length(x if x2 is None else x2)),
+        )
         sides = 1 if x2 is None else 2
 
         def block(classes: int, entries: int = 1) -> int:
             """The most samples a side, whose factors and a few tiles fit in the budget."""
             each, tile = self._bytes_a_sample(classes), 4 * _TILES * entries
-            if sides * longest * each <= budget and tile * length(x) * longest <= 2 * budget:
+            if sides * longest * each <= budget and tile * trees.length(x) * longest <= 2 * budget:
                 return longest
             return max(1, min(longest - 1, budget // (2 * each), math.isqrt(budget // tile)))
 
@@ -130,7 +133,7 @@ class TangentKernel:
 
             return tile
 
-        if max(length(x), length(x if x2 is None else x2)) > block:
+        if max(trees.length(x), trees.length(x if x2 is None else x2)) > block:
             return blockwise(against, x, x2, block, len(groups))
         if len(groups) == 1:
             return against(jnp.int32(0), x)(x2)
@@ -203,7 +206,7 @@ def _untraced_gram(left: Factors, right: Factors, classes: int) -> Array:
 
 def _own_gram(factors: Factors, classes: int) -> Array:
     """The same for one set of samples. Symmetry saves up to half of the products."""
-    half = length(factors) // 2
+    half = trees.length(factors) // 2
     if half < _LEAST_HALF:
         return _gram(factors, factors, classes)
     top, bottom = trees.take(factors, slice(half)), trees.take(factors, slice(half, None))
