@@ -7,18 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.harness import Figures, seconds, steady
+from benchmarks.harness import Figures, seconds, steady, trial
+from lightyear_jax import build
+from lightyear_jax.core import trees
 from lightyear_jax.data.readers import fashion_mnist
 from lightyear_jax.kernels import empirical_ntk, evolve
 from lightyear_jax.models.zoo.cnn import CNN
 from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.resnet import ResNet18
 
-MODELS = {"mlp": MLP(10, 100), "cnn": CNN(10, (8, 16), 32)}
+MODELS = {"mlp": MLP(10, 100), "cnn": CNN(10, (8, 16), 32), "resnet": ResNet18(10)}
 
 
 def _problem(model: str, samples: int) -> tuple[Any, jax.Array, jax.Array]:
     dataset = fashion_mnist.mini()
     x = np.float32((dataset.x[:samples] / 255 - 0.2860) / 0.3530)
+    if model == "resnet":
+        x = np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)], "reflect").repeat(3, axis=3)
     variables = jax.jit(MODELS[model].init)(jax.random.key(0), x[:1])
     return variables, *jax.device_put((x, dataset.y[:samples]))
 
@@ -42,6 +47,28 @@ def kernel(model: str, samples: int, backend: str | int, file: str) -> Figures:
         )
     np.save(file, matrix)
     return figures
+
+
+def export(model: str, samples: int, file: str) -> Figures:
+    variables, x, _ = _problem(model, samples)
+    np.savez(file, **trees.named_leaves(variables), x=x)
+    return {}
+
+
+def real_sizes(settings: dict[str, Any]) -> Figures:
+    """The updates of an NTK-DFL round alone, each compiled for exactly its neighbourhood."""
+    method, federation = build(settings | {"compute.devices": 1})
+    train, (neighbours, mask) = federation.train, federation.graph.at(0)
+    variables = trees.take(method.client_models(method.init(jax.random.key(0), federation)), 0)
+    of_client = [trees.take(train, k).batch(slice(size)) for k, size in enumerate(train.size)]
+    pools = [
+        [np.concatenate(rows) for rows in zip(*(of_client[j] for j in [k, *ids]), strict=True)]
+        for k, ids in enumerate(row[used] for row, used in zip(neighbours, mask, strict=True))
+    ]
+    pools, step = jax.device_put(pools), jax.jit(partial(evolve, MODELS["mlp"]))
+    work = trial(lambda: [jax.block_until_ready(step(variables, *pool)) for pool in pools])
+    work()
+    return {"trials": {"round": {"": work}}}
 
 
 def update(samples: int, file: str) -> Figures:

@@ -19,13 +19,16 @@ from lightyear_jax.kernels.neural_tangents_backend import library
 
 
 def ntk_of(model: nn.Module, implementation: int) -> Callable[[Any, jax.Array], jax.Array]:
-    ntk = library().empirical_ntk_fn(model.apply, vmap_axes=0, implementation=implementation)
+    def apply(params: Any, x: jax.Array, *, buffers: Any) -> jax.Array:
+        return model.apply({**buffers, "params": params}, x)
+
+    ntk = library().empirical_ntk_fn(apply, vmap_axes=0, implementation=implementation)
     internals = sys.modules["neural_tangents._src.empirical"]
     replaced = {"linearize": _linearize, "source_info_util": source_info_util, "config": jax.config}
     internals.ad = SimpleNamespace(**vars(ad) | replaced)
     internals._eqn_vjp_fn = _transpose
     vars(jax.core).setdefault("DShapedArray", None)
-    return lambda variables, x: ntk(x, None, variables)
+    return lambda variables, x: ntk(x, None, variables["params"], buffers=variables)
 
 
 def _linearize(fn: Any, *primals: jax.Array, has_aux: bool) -> tuple[Any, ...]:

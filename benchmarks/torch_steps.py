@@ -19,7 +19,7 @@ class Twin:
     def __init__(self, function: str, saved: dict[str, Tensor]) -> None:
         self.function: Callable[..., Tensor] = getattr(torch_models, function)
         own = {
-            name: _as_torch_keeps_it(name.split("/"), tensor).clone()
+            name: as_torch_keeps_it(name.split("/"), tensor).clone()
             for name, tensor in saved.items()
             if "/" in name
         }
@@ -41,7 +41,7 @@ class Twin:
         return torch.cat([self(images, False) for images in x.split(batch)])
 
 
-def _as_torch_keeps_it(path: list[str], tensor: Tensor) -> Tensor:
+def as_torch_keeps_it(path: list[str], tensor: Tensor) -> Tensor:
     if path[-1] == "bias":
         return tensor.flatten()
     if path[-1] != "kernel":

@@ -9,65 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import CORES, TORCH, Figures, Worker, measure, race, steady
+from benchmarks.harness import CORES, TORCH, Figures, Worker, measure, steady
+from benchmarks.kernel_workloads import backends, kernels, ntk_compressed, ntk_graphs, ntk_update
 from benchmarks.models import models
 from benchmarks.report import Report, require_same
-
-# Operations of one image's forward pass, and of its gradient, which skips the image's own.
-CNN_FORWARD = 2 * (784 * 25 * 32 + 196 * 800 * 64 + 3136 * 512 + 512 * 10)
-CNN_GRADIENT = 3 * CNN_FORWARD - 2 * 784 * 25 * 32
-MLP_GRADIENT = 2 * (2 * 784 * 100 + 3 * 100 * 10)
-
-LIGHTYEAR = {
-    "data": {"samples_per_client": 704, "split": [320, 128, 256]},
-    "model": {"name": "cnn", "dropout": 0.5},
-    "train": {"lr": 1e-3, "weight_decay": 1e-4, "batch_size": 32},
-    "method": {"name": "lightyear"},
-}
-DFEDAVG = {
-    "data": {
-        "source": "fashion_mnist",
-        "partition": "dirichlet_overlap",
-        "samples_per_client": 200,
-        "split": [1, 0, 0],
-    },
-    "data.clients": 300,
-    "model": {"hidden": 100},
-    "train": {"optimizer": "sgd", "lr": 0.1, "batch_size": 25, "epochs": 5},
-    "topology": {"name": "regular", "degree": 5},
-    "method": {"name": "dfedavg"},
-}
-FEDVG = {
-    "data": {"source": "fashion_mnist", "clients": 100, "split": [0.8, 0.1, 0.1]},
-    "model": {"hidden": 100},
-    "train": {"optimizer": "sgd", "lr": 0.01, "batch_size": 32, "epochs": 5},
-    "method": {"name": "fedvg", "clients_per_round": 10},
-}
-CROWD = {
-    "data": {**DFEDAVG["data"], "samples_per_client": 32},
-    "model": {"hidden": 100},
-    "train": {"optimizer": "sgd", "lr": 0.1, "batch_size": 16},
-    "method": {"name": "fedavg", "clients_per_round": 1000},
-    "eval.every": 10,
-    "rounds": 10,
-}
-
-
-def _round(settings: dict[str, Any], python: str = sys.executable, rounds: int = 1) -> Worker:
-    worker = Worker("rounds.first_round", settings, rounds, python=python)
-    _ = worker.figures  # so that it compiles alone
-    return worker
-
-
-def _rounds(
-    report: Report, entries: dict[str, Worker], flops: float = 0, remark: str = ""
-) -> list[float]:
-    """Race the workers, and report each under its name. `remark` is about the last."""
-    results = race("round", list(entries.values()))
-    for (name, worker), result in zip(entries.items(), results, strict=True):
-        note = result["way"] and f"{result['way']}; {remark}"
-        report.add(name, worker.finish() | result, flops, note)
-    return [result["steady"] for result in results]
+from benchmarks.settings import (
+    CNN_FORWARD,
+    CNN_GRADIENT,
+    CROWD,
+    DFEDAVG,
+    FEDVG,
+    LIGHTYEAR,
+    MLP_GRADIENT,
+    race_rounds,
+    round_of,
+)
 
 
 def _against_torch(
@@ -83,10 +39,12 @@ def _against_torch(
     model = settings["model"] | ({"dropout": 0.0} if "dropout" in settings["model"] else {})
     saved = measure("rounds.export_round", settings | {"model": model}, file)
     flops = saved["trained"] * costs[0] + saved["validated"] * costs[1]
-    entries = {f"{name}, {jax}": _round(settings, python) for python, jax in report.pythons.items()}
+    entries = {
+        f"{name}, {jax}": round_of(settings, python) for python, jax in report.pythons.items()
+    }
     peer = Worker("torch_peer.first_round", settings, file, saved["shapes"], python=TORCH)
     same = require_same(peer.figures["difference"], 0.03)
-    *ours, theirs = _rounds(report, entries | {f"{name}, PyTorch": peer}, flops, same)
+    *ours, theirs = race_rounds(report, entries | {f"{name}, PyTorch": peer}, flops, same)
     report.target(f"{name}: speed over PyTorch's", *(theirs / time for time in ours), least=least)
 
 
@@ -95,7 +53,7 @@ def lightyear(report: Report, scratch: Path) -> None:
     _against_torch(report, scratch, name, LIGHTYEAR, costs, least=1.2)
     own = LIGHTYEAR | {"model": {"name": "benchmarks.user_models:UserCNN"}}
     entries = {f"{name}, the built-in CNN": LIGHTYEAR, f"{name}, a user's CNN": own}
-    built_in, users = _rounds(report, {k: _round(v) for k, v in entries.items()})
+    built_in, users = race_rounds(report, {k: round_of(v) for k, v in entries.items()})
     report.target("A user's CNN: time over the built-in one's", users / built_in, most=1.2)
 
 
@@ -112,12 +70,12 @@ def shield(report: Report, scratch: Path) -> None:
     small = {"name": "cnn", "channels": [8, 16], "hidden": 64}
     for name, model in {"MLP": {}, "small CNN": small, "paper's CNN": LIGHTYEAR["model"]}.items():
         entries = {
-            f"{method} round, {name}": _round(
+            f"{method} round, {name}": round_of(
                 LIGHTYEAR | {"model": model, "method": {"name": method}}
             )
             for method in ("lightyear_guarded", "lightyear_shielded")
         }
-        guarded, shielded = _rounds(report, entries)
+        guarded, shielded = race_rounds(report, entries)
         report.target(f"The shield, {name}: time over the guard's", shielded / guarded, most=1.5)
 
 
@@ -137,12 +95,12 @@ def _time_imperfect(report: Report, name: str, settings: dict[str, Any], rounds:
     plain = settings | {"method": {"name": "fedavg"}}
     parts = {"compression.name": "top_k", "privacy": {"clip": 1.0, "noise": 0.01}}
     entries = {
-        f"FedAvg, {name}": _round(plain, rounds=rounds),
-        f"FedAvg, {name}, with dropout, top-k and privacy": _round(
+        f"FedAvg, {name}": round_of(plain, rounds=rounds),
+        f"FedAvg, {name}, with dropout, top-k and privacy": round_of(
             plain | parts | {"network.dropout": 1e-9}, rounds=rounds
         ),
     }
-    off, on = _rounds(report, entries)
+    off, on = race_rounds(report, entries)
     report.target(f"Dropout, top-k and privacy, {name}: time over none", on / off, most=1.3)
 
 
@@ -153,55 +111,14 @@ def devices(report: Report, scratch: Path) -> None:
     cases = {"LIGHTYEAR": LIGHTYEAR, "DFedAvg": DFEDAVG, "FedVG": FEDVG, "Uneven FedAvg": uneven}
     for name, settings in cases.items():
         entries = {
-            f"{name} round, compute.devices {count or 'unset'}": _round(
+            f"{name} round, compute.devices {count or 'unset'}": round_of(
                 settings | {"compute.devices": count}
             )
             for count in [None, *sorted({1, CORES, 2 * CORES})]
         }
-        default, *others = _rounds(report, entries)
+        default, *others = race_rounds(report, entries)
         ratio = default / min(others)
         report.target(f"{name} round: time over the best compute.devices", ratio, most=1.15)
-
-
-def ntk_update(report: Report, scratch: Path) -> None:
-    figures = measure("kernels.update", 1200, scratch / "update.npz")
-    flops = 1200**2 * (900 + 20 * figures["evaluations"]) + 8 * 1200 * MLP_GRADIENT
-    ours = report.add("NTK-DFL update", figures, flops, f"{figures['evaluations']} ODE evaluations")
-    peer = measure(
-        "torch_peer.explicit_update", scratch / "update.npz", figures["shapes"], python=TORCH
-    )
-    note = f"{peer['kernel']:.1f} s for J and J Jᵀ; {require_same(peer['difference'], 0.08)}"
-    route = report.add("NTK-DFL update, explicit Jacobian", peer, 2 * 1200**2 * 795_100, note)
-    report.target("NTK-DFL update: speed over J and J Jᵀ alone", peer["kernel"] / ours, least=200)
-    report.target("NTK-DFL update: speed over the explicit route's", route / ours, least=300)
-
-
-def _kernels(
-    report: Report, scratch: Path, model: str, size: int, backends: list[Any]
-) -> list[float]:
-    times, matrices = [], []
-    for backend in backends:
-        figures = measure("kernels.kernel", model, size, backend, scratch / "kernel.npy")
-        matrices.append(np.load(scratch / "kernel.npy"))
-        difference = np.abs(matrices[-1] - matrices[0]).max() / matrices[0].max()
-        label = f"neural-tangents {backend}" if isinstance(backend, int) else backend
-        note = require_same(difference, 1e-3) if times else ""
-        times.append(report.add(f"Kernel, {model}, N = {size:,}, {label}", figures, note=note))
-    return times
-
-
-def kernels(report: Report, scratch: Path) -> None:
-    # Left out, as they take over 4 GB and are slower: implementation 2, and 1 on the MLP.
-    for model, size, theirs, least in [("mlp", 1200, [3], 2), ("cnn", 128, [1, 3], 1)]:
-        ours, *others = _kernels(report, scratch, model, size, ["auto", *theirs])
-        report.target(
-            f"Kernel, {model}: speed over neural-tangents' best", min(others) / ours, least=least
-        )
-
-
-def backends(report: Report, scratch: Path) -> None:
-    for model, size in [("mlp", 100), ("mlp", 300), ("cnn", 16), ("cnn", 48)]:
-        _kernels(report, scratch, model, size, ["structured", "jacrev", "neural_tangents"])
 
 
 def scaling(report: Report, scratch: Path) -> None:
@@ -266,6 +183,8 @@ WORKLOADS = {
         imperfect_sampled,
         devices,
         ntk_update,
+        ntk_compressed,
+        ntk_graphs,
         kernels,
         backends,
         scaling,

@@ -161,7 +161,7 @@ def _general_kernel(
 
     rows = (jnp.repeat(jnp.arange(len(x)), pixels.shape[1]), pixels.ravel())
     anatomy = Anatomy(outputs, params, trees.take(rows, 0))
-    plan = TangentKernel(anatomy, network.fast, params, anatomy.parameters(layers))
+    plan = TangentKernel(anatomy, network, params, anatomy.parameters(layers))
     return plan(rows, None, "mean", DEFAULT_BUDGET)
 
 

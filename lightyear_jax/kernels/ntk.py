@@ -128,7 +128,7 @@ def _plan(
     if backend not in get_args(Backend):
         raise InputError(f"Unknown backend {backend!r}. {suggest(backend, get_args(Backend))}")
     anatomy, names = anatomy_of(network, params, x, layers)
-    return TangentKernel(anatomy, network.fast, params, names, backend != "jacrev")
+    return TangentKernel(anatomy, network, params, names, backend != "jacrev")
 
 
 def _check_sketch(sketch: Any, key: Array | None, backend: Backend) -> None:

@@ -6,25 +6,31 @@ is Σ_t a_t ⊗ δ_ct, so its share of the kernel takes one of these paths:
 - `output`: the layer's result is the network's, so δ is the identity and the share is A Aᵀ;
 - `factored`: Σ_ts (a_t · a'_s)(δ_t · δ'_s), which for one position is (A Aᵀ) ⊙ (Δ Δᵀ);
 - `contracted`: for many positions, Σ_t a_t ⊗ δ_ct is formed for a block of samples;
+- `channelwise`: so is that of a scale, a shift or a grouped filter, within each group of channels;
 - `jacrev`: any other parameter is differentiated for a block of samples.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.cpu.chunks import SCRATCH
+from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
+from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.models.anatomy import Anatomy
 from lightyear_jax.models.linear import Linear
 
 Form = Literal["mean", "per_class", "untraced"]
 DEFAULT_BUDGET = 2**30
+_UNFORMED = ("output", "factored")  # the paths that form no Jacobian
 _MOST_FACTORED_POSITIONS = 16
 _LEAST_HALF = 256
 _LEAST_TILE = 512
@@ -45,15 +51,18 @@ class TangentKernel:
     def __init__(
         self,
         anatomy: Anatomy,
-        fast: Callable[[Callable[..., Tree]], Callable[..., Tree]],
+        network: Network,
         params: Tree,
         names: Sequence[str],
         structured: bool = True,
     ) -> None:
-        self.anatomy, self._fast, self.params = anatomy, fast, params
+        self.anatomy, self._network, self.params = anatomy, network, params
         self.classes: int = anatomy.program.result.size
         self.layers = anatomy.linear_layers(names) if structured else []
         taken = {name: self._path(one) for one in self.layers for name in (one.weight, one.bias)}
+        rest = [name for name in names if name not in taken]
+        self.channelwise = anatomy.channelwise_layers(rest) if structured else []
+        taken |= {layer.weight: "channelwise" for layer in self.channelwise}
         self.paths = {name: taken.get(name, "jacrev") for name in names}
 
     def __call__(self, x: Tree, x2: Tree | None, form: Form, budget: int) -> Array:
@@ -103,22 +112,29 @@ class TangentKernel:
 
     def _bytes_a_sample(self, classes: int) -> int:
         leaves = trees.named_leaves(self.params)
-        wide = [
-            leaves[name] for name, path in self.paths.items() if path in ("contracted", "jacrev")
-        ]
+        wide = [leaves[name] for name, path in self.paths.items() if path not in _UNFORMED]
         inputs = sum(4 * layer.positions * layer.fan_in for layer in self.layers)
         per_class = self.anatomy.program.activation_bytes() + 2 * trees.nbytes(wide)
         return 1 + inputs + classes * per_class
+
+    def _chunk(self, classes: int, block: int) -> int:
+        """How many samples to differentiate at once. On a CPU their sensitivities stay cached."""
+        if not self._network.on_cpu or all(path in _UNFORMED for path in self.paths.values()):
+            return block
+        sensitivities = classes * trees.count(self.anatomy.program.layer_results)
+        return max(4, max(SCRATCH, trees.count(self.params) // 2) // max(1, sensitivities))
 
     def _sum(
         self, x: Tree, x2: Tree | None, groups: Array, block: int, form: Form = "per_class"
     ) -> Array:
         """Over [groups, classes], a group at a time, with at most `block` samples a side."""
         is_untraced = form == "untraced"
+        chunk = self._chunk(groups.shape[1], block)
         scale = 1 / self.classes if form == "mean" else 1
 
         def factors(group: Array, samples: Tree) -> Factors:
-            return jax.vmap(lambda one: self._factors(one, groups[group], is_untraced))(samples)
+            of_chunk = jax.vmap(lambda one: self._factors(one, groups[group], is_untraced))
+            return map_rows(of_chunk, samples, trees.length(samples), chunk)
 
         def against(group: Array, rows: Tree) -> Callable[[Tree | None], Array]:
             left, count = factors(group, rows), groups.shape[1]
@@ -143,21 +159,21 @@ class TangentKernel:
     def _factors(self, sample: Tree, classes: Array, keeps_classes: bool) -> Factors:
         leaves = trees.named_leaves(self.params)
         others = {name: leaves[name] for name, path in self.paths.items() if path == "jacrev"}
-        results = [layer.eqn.outvars[0].aval for layer in self.layers]
+        layers, count = [*self.layers, *self.channelwise], len(self.layers)
+        results = [layer.eqn.outvars[0].aval for layer in layers]
         nudges = [jnp.zeros(result.shape, result.dtype) for result in results]
 
         def run(nudges: list[Array], others: dict[str, Array]) -> tuple[Array, Tree]:
-            return self.anatomy.run(
-                list({**leaves, **others}.values()), sample, self.layers, nudges
-            )
+            return self.anatomy.run(list({**leaves, **others}.values()), sample, layers, nudges)
 
-        outputs, pull, inputs = jax.vjp(self._fast(run), nudges, others, has_aux=True)
+        outputs, pull, inputs = jax.vjp(self._network.fast(run), nudges, others, has_aux=True)
         cotangents = jax.nn.one_hot(classes, self.classes, dtype=outputs.dtype)
         sensitivities, jacobians = jax.vmap(pull)(cotangents)
         factors = Factors([], [], [jacobian.ravel() for jacobian in jacobians.values()])
-        for layer, (operand, _), sensitivity in zip(
-            self.layers, inputs, sensitivities, strict=True
-        ):
+        seen = [(a, delta) for (a, _), delta in zip(inputs, sensitivities, strict=True)]
+        for thin, pair in zip(self.channelwise, seen[count:], strict=True):
+            factors.jacobians.append(jax.vmap(thin.gradient, (None, 0))(*pair).ravel())
+        for layer, (operand, sensitivity) in zip(self.layers, seen[:count], strict=True):
             a, delta = layer.input_rows(operand), jax.vmap(layer.output_rows)(sensitivity)
             if self.paths[layer.weight] == "output":
                 factors.outputs.append(a[0])
@@ -177,11 +193,12 @@ class TangentKernel:
 def _gram(left: Factors, right: Factors, classes: int) -> Array:
     shares = [classes * (a @ b.T) for a, b in zip(left.outputs, right.outputs, strict=True)]
     shares += [a @ b.T for a, b in zip(left.jacobians, right.jacobians, strict=True)]
-    for (a, delta), (b, epsilon) in zip(left.factored, right.factored, strict=True):
-        for position in range(a.shape[1]):
-            inputs = a[:, position] @ lax.collapse(b, 0, 2).T
-            pairs = inputs * (delta[:, position] @ lax.collapse(epsilon, 0, 2).T)
-            shares.append(pairs.reshape(len(a), len(b), -1).sum(-1))
+
+    def at_position(a: Array, delta: Array, b: Array, epsilon: Array) -> Array:
+        pairs = (a @ lax.collapse(b, 0, 2).T) * (delta @ lax.collapse(epsilon, 0, 2).T)
+        return pairs.reshape(len(a), len(b), -1).sum(-1)
+
+    shares += map(partial(_over_positions, at_position), left.factored, right.factored)
     return sum(shares[1:], shares[0])
 
 
@@ -197,11 +214,26 @@ def _untraced_gram(left: Factors, right: Factors, classes: int) -> Array:
         for a, b in zip(left.outputs, right.outputs, strict=True)
     ]
     shares += map(pairs, left.jacobians, right.jacobians)
-    for (a, delta), (b, epsilon) in zip(left.factored, right.factored, strict=True):
-        for position in range(a.shape[1]):
-            inputs = jnp.einsum("ni,msi->nms", a[:, position], b)
-            shares.append((inputs[..., None, None] * pairs(delta[:, position], epsilon)).sum(2))
+
+    def at_position(a: Array, delta: Array, b: Array, epsilon: Array) -> Array:
+        return (jnp.einsum("ni,msi->nms", a, b)[..., None, None] * pairs(delta, epsilon)).sum(2)
+
+    shares += map(partial(_over_positions, at_position), left.factored, right.factored)
     return sum(shares[1:], shares[0])
+
+
+def _over_positions(
+    term: Callable[..., Array], left: tuple[Array, Array], right: tuple[Array, Array]
+) -> Array:
+    """Σ_t term(a_t, δ_t, *right), for a layer's [samples, positions, ...] factors."""
+
+    def at(position: Array | int) -> Array:
+        return term(left[0][:, position], left[1][:, position], *right)
+
+    if (positions := left[0].shape[1]) == 1:
+        return at(0)
+    zero = trees.zeros_like(jax.eval_shape(at, 0))
+    return jnp.asarray(lax.fori_loop(0, positions, lambda t, total: total + at(t), zero))
 
 
 def _own_gram(factors: Factors, classes: int) -> Array:

@@ -12,6 +12,7 @@ from lightyear_jax.compute.rows import forward_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.models.channelwise import Channelwise, acts_by_channel
 from lightyear_jax.models.linear import Linear, feature_axes
 
 # With the size unchanged these only rearrange an array, which no inner product can see.
@@ -76,6 +77,15 @@ class Anatomy:
             layers[id(eqn)] = Linear(name, bias, eqn, side, result, end in self._outputs, moves)
         return list(layers.values())
 
+    def channelwise_layers(self, names: Sequence[str]) -> list[Channelwise]:
+        """The scales, shifts and grouped convolutions among the parameters `names`."""
+        layers: dict[int, Channelwise] = {}
+        for name in names:
+            eqn = self._sole_reader(var := self._rearranged(self._leaves[name]))
+            if eqn is not None and acts_by_channel(eqn, var):
+                layers.setdefault(id(eqn), Channelwise(name, eqn, int(eqn.invars[1] is var)))
+        return list(layers.values())
+
     def in_order(self, layers: Sequence[Linear]) -> list[Linear]:
         """As the program runs them."""
         return sorted(layers, key=lambda layer: self._order[id(layer.eqn)])
@@ -98,7 +108,11 @@ class Anatomy:
         return entry in reached
 
     def run(
-        self, params: Tree, sample: Tree, layers: Sequence[Linear], nudges: Sequence[Array] = ()
+        self,
+        params: Tree,
+        sample: Tree,
+        layers: Sequence[Linear | Channelwise],
+        nudges: Sequence[Array] = (),
     ) -> tuple[Array, list[tuple[Array, Array]]]:
         """The output, and each layer's input and weight. `nudges` add to the layers' results."""
         places = {id(layer.eqn): index for index, layer in enumerate(layers)}

@@ -53,22 +53,22 @@ class Linear:
         """The product's other operand as [positions, fan_in], and a column of ones for a bias."""
         if self.eqn.primitive is lax.dot_general_p:
             contracted = self.eqn.params["dimension_numbers"][0][1 - self.side]
-            rows = _as_rows(operand, contracted)
+            rows = as_rows(operand, contracted)
         else:
-            rows = _patches(operand, self.eqn)
+            rows = patches(operand, self.eqn)
         rows = trees.floats(rows)
         return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) if self.bias else rows
 
     def output_rows(self, result: Array) -> Array:
         """The product's result, or its cotangent, as [positions, fan_out]."""
-        return jnp.asarray(trees.floats(_as_rows(result, feature_axes(self.eqn, self.side))))
+        return jnp.asarray(trees.floats(as_rows(result, feature_axes(self.eqn, self.side))))
 
     def matrix(self, *parameters: Array) -> Array:
         """The parameters `names` as the one matrix that `input_rows` is multiplied by."""
         weight, *bias = map(_moved, parameters, self.moves)
         if self.eqn.primitive is lax.dot_general_p:
             contracted = self.eqn.params["dimension_numbers"][0][self.side]
-            weight = _as_rows(weight, contracted).T
+            weight = as_rows(weight, contracted).T
         else:
             out, channels, *window = self.eqn.params["dimension_numbers"].rhs_spec
             weight = weight.transpose(*window[::-1], channels, out).reshape(-1, self.fan_out)
@@ -95,12 +95,12 @@ def _fan_out(eqn: Any, side: int) -> int:
     return int(math.prod(eqn.outvars[0].aval.shape[axis] for axis in feature_axes(eqn, side)))
 
 
-def _as_rows(array: Array, column_axes: Sequence[int]) -> Array:
+def as_rows(array: Array, column_axes: Sequence[int]) -> Array:
     columns = math.prod(array.shape[axis] for axis in column_axes)
     return jnp.moveaxis(array, list(column_axes), range(-len(column_axes), 0)).reshape(-1, columns)
 
 
-def _patches(image: Array, eqn: Any) -> Array:
+def patches(image: Array, eqn: Any) -> Array:
     """The window under each output position of a convolution: [positions, window × channels]."""
     params = eqn.params
     image_axes, window_axes, result_axes = params["dimension_numbers"]

@@ -145,6 +145,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         eval_every=config.eval.every,
         slots=0 if graph is None else graph[0].shape[2],
         dynamic=config.topology.dynamic,
+        graph=graph,
     )
     with plugins.blame_user_code():
         rule = config.method.part.resolve(facts)

@@ -36,12 +36,25 @@ class OddConvolutions(nn.Module):
         return 2 * nn.tanh(nn.Dense(3)(x.reshape(len(x), -1)))
 
 
+class Depthwise(nn.Module):
+    """With two filters a channel, a gain that is one number, and a norm over all three axes."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(4, (3, 2), strides=(1, 2), feature_group_count=2)(x)
+        x = nn.tanh(nn.LayerNorm(feature_axes=(1, 2, 3), reduction_axes=(1, 2, 3))(x))
+        x = nn.Conv(4, (3, 3), kernel_dilation=2, feature_group_count=4)(x)
+        x = nn.tanh(self.param("gain", nn.initializers.ones, ()) * x)
+        return nn.Dense(3)(nn.LayerNorm()(x).mean((1, 2)))
+
+
 MODELS = {
     "mlp": MLP(3, (7, 5)),
     "batch_norm": NormalisedCNN(3),
     "attention": Attention(),
     "shared": SharedWeights(),
     "convolutions": OddConvolutions(),
+    "depthwise": Depthwise(),
 }
 
 
@@ -69,7 +82,7 @@ def jacobian(model, variables, x, layers=("",), output=lambda logits: logits):
         blocks = traverse_util.flatten_dict(jax.jit(differentiate)(variables["params"]), sep="/")
     shapes = traverse_util.flatten_dict(variables["params"], sep="/")
     chosen = [
-        np.asarray(block).reshape(*block.shape[: -shapes[name].ndim], -1)
+        np.asarray(block).reshape(*block.shape[: block.ndim - shapes[name].ndim], -1)
         for name, block in blocks.items()
         if name.startswith(tuple(layers))
     ]

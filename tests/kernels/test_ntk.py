@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.kernels import empirical_ntk, ntk_paths
+from lightyear_jax.kernels import empirical_ntk, ntk_paths, structured
 from tests.helpers import assert_close
 from tests.kernels.oracles import MODELS, images, jacobian, random_variables
 
@@ -60,6 +60,11 @@ def test_a_kernel_large_enough_to_be_built_in_halves():
     assert_close(ntk("mlp", x), ntk("mlp", x, x, backend="jacrev"), 1e-5)
 
 
+def test_a_convolutional_kernel_from_several_chunks_of_samples(monkeypatch):
+    monkeypatch.setattr(structured, "SCRATCH", 1)
+    assert_close(ntk("depthwise", X), explicit("depthwise").mean(0), 1e-4)
+
+
 def test_under_vmap():
     model = MODELS["mlp"]
     stack = jax.tree.map(lambda *a: jnp.stack(a), *(random_variables(model, s) for s in (1, 0)))
@@ -73,7 +78,9 @@ def test_paths_say_how_each_layer_is_handled():
 
     assert set(paths("mlp").values()) == {"factored", "output"}
     assert paths("batch_norm")["Conv_0/kernel"] == "contracted"
-    assert paths("batch_norm")["BatchNorm_0/scale"] == "jacrev"
+    assert paths("batch_norm")["BatchNorm_0/scale"] == "channelwise"
+    for name in ("batch_norm", "attention", "convolutions", "depthwise"):
+        assert "jacrev" not in paths(name).values()
     assert paths("shared")["twice/kernel"] == "jacrev"
 
 

@@ -8,6 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.special import softmax
 
 from lightyear_jax import InputError
+from lightyear_jax.methods.rounds import kernel_sides
 from lightyear_jax.methods.rounds.turn import Turn
 from tests.helpers import NormalisedCNN, assert_close, discs, flat, run_tiny
 from tests.methods import toy as plain
@@ -61,6 +62,21 @@ def test_ntk_dfl():
     assert (
         int(toy.infos[0]["bytes_sent"]) == 8 * 2 * WEIGHTS + samples_heard(toy, toy.sizes) * SAMPLE
     )
+
+
+@pytest.mark.parametrize(
+    ("needs", "sides"),
+    [([1200] * 30, ()), ([2400] + [400] * 11, (400,)), ([90, 20, 20], ()), ([1200, 1150], ())],
+)
+def test_only_sides_that_save_much_are_compiled(needs, sides):
+    assert kernel_sides.shorter_sides(np.array(needs), max(needs)) == sides
+
+
+def test_each_neighbourhood_of_a_star_evolves_on_its_own_side(monkeypatch):
+    monkeypatch.setattr(kernel_sides, "LEAST_SIDE", 1)
+    toy = Toy("ntk_dfl", TIGHT | {"topology.name": "star"}, train={})
+    assert toy.method.shorter
+    check(toy, lambda t, group, start: evolved(start, [toy.train[k] for k in group], t))
 
 
 def test_momentum_is_averaged_and_counted():

@@ -121,7 +121,7 @@ class NtkDflRound(KernelRound[NtkDfl]):
         rates = jnp.full(len(ids), self.trainer.learning_rate(turn.round))
         return axis.map_fetching(
             lambda pool, model, members, *_: self.gather(pool, members, axis.fetch),
-            self.evolve,
+            self.evolve_unpadded if axis.chunk == 1 and not axis.lockstep else self.evolve,
             self.pool(turn, train),
             *(models, members, train.replace(x=None, y=None), rates),
         )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.cpu.fusion import apart
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.evolution import Tangent
@@ -24,12 +25,12 @@ class JacobianCodec:
     top_k: float | None
     bits: int | None
 
-    def codebook(self, tensor: Array, real: Array) -> Codebook:
+    def codebook(self, tensor: Array, real: Array, on_cpu: bool = False) -> Codebook:
         """For a sender's tensor, of which the rows `real` are sent."""
         keep = None
         if self.top_k is not None:
             keep = jnp.ceil(self.top_k * tensor[0].size * real.sum()).astype(int)
-        return Codebook.of(jnp.where(trees.along_rows(real, tensor), tensor, 0), keep)
+        return Codebook.of((_stored_sent if on_cpu else _sent)(tensor, real), keep)
 
     def tangent(
         self, network: Network, params: Tree, x: Array, sender: Array, foreign: Array, most: int
@@ -55,10 +56,16 @@ class JacobianCodec:
 
         def codebooks(member: Array) -> list[Codebook]:
             rows = jnp.argsort(sender != member)[:most]
-            tensors = lax.map(lambda label: jacobians(x[rows], label), jnp.arange(classes))
-            return [self.codebook(t.swapaxes(0, 1), sender[rows] == member) for t in tensors]
+            of_classes = jax.vmap(jacobians, (None, 0), out_axes=1)
+            tensors = of_classes(x[rows], jnp.arange(classes))
+            return [self.codebook(one, sender[rows] == member, network.on_cpu) for one in tensors]
 
-        books = trees.take(lax.map(codebooks, jnp.arange(len(foreign))), sender[:, None])
+        def if_sent(member: Array) -> list[Codebook]:
+            unused = trees.zeros_like(jax.eval_shape(codebooks, member))
+            is_sent = foreign[member] & (sender == member).any()
+            return list(lax.cond(is_sent, codebooks, lambda _: unused, member))
+
+        books = trees.take(lax.map(if_sent, jnp.arange(len(foreign))), sender[:, None])
 
         def decoded(label: Array) -> list[Array]:
             return [
@@ -79,3 +86,10 @@ class JacobianCodec:
 
         kernel = lax.fori_loop(0, classes, add_class, jnp.zeros((len(x), len(x)), leaves[0].dtype))
         return Tangent(kernel / classes, pull_back)
+
+
+def _sent(tensor: Array, real: Array) -> Array:
+    return jnp.where(trees.along_rows(real, tensor), tensor, 0)
+
+
+_stored_sent = apart()(_sent)  # or each of the threshold's passes would form the tensor again

@@ -20,6 +20,7 @@ from lightyear_jax.kernels import evolution
 from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.kernels.ntk import Backend
 from lightyear_jax.kernels.structured import DEFAULT_BUDGET
+from lightyear_jax.methods.rounds import kernel_sides
 from lightyear_jax.methods.rounds.compressed_jacobians import JacobianCodec
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts
@@ -28,6 +29,7 @@ from lightyear_jax.network.compression import sparse_bits
 from lightyear_jax.training.options import TrainOptions
 
 MAX_KERNEL_SIDE = 46_000  # its entries must be countable in 32 bits
+_GRAPHS_READ = 8  # of a dynamic topology, whose later ones are drawn alike
 
 
 class NtkRule(Options):
@@ -80,6 +82,15 @@ class NtkRule(Options):
         """N, rounded up so that partitions of about one size share their compiled round."""
         parts = self.part_sizes(facts)
         return min(-(-sum(parts) // 8) * 8, len(parts) * parts[0])
+
+    def shorter_sides(self, facts: RunFacts) -> tuple[int, ...]:
+        """Those that serve the smaller neighbourhoods of an uneven graph."""
+        if facts.graph is None:
+            return ()
+        parts = -(-facts.train_sizes // (self.subsample * self.batches))
+        neighbours, mask = (table[:_GRAPHS_READ] for table in facts.graph)
+        needs = parts + (parts[neighbours] * mask).sum(2)
+        return kernel_sides.shorter_sides(needs, self.kernel_side(facts))
 
     def kernel_bytes(self, facts: RunFacts) -> int:
         model, side = facts.trainer.model, self.kernel_side(facts)
@@ -160,18 +171,21 @@ class KernelRound(Round[R]):
     """Steps 2 to 5 of NTK-DFL.
 
     Attributes:
-      side: the rows of a kernel.
+      side: the rows of the largest kernel.
       part: the most rows that one client brings to it.
+      shorter: the sides of smaller kernels, which clients take where they run one at a time.
     """
 
     groups_by_size = False
 
     side: int = struct.field(pytree_node=False)
     part: int = struct.field(pytree_node=False)
+    shorter: tuple[int, ...] = struct.field(pytree_node=False)
 
     @classmethod
     def sized(cls, rule: NtkRule, facts: RunFacts) -> Self:
-        return cls.of(rule, facts, rule.kernel_side(facts), rule.part_sizes(facts)[0])
+        side, part = rule.kernel_side(facts), rule.part_sizes(facts)[0]
+        return cls.of(rule, facts, side, part, rule.shorter_sides(facts))
 
     def training_bytes(self, facts: RunFacts) -> int:
         return self.rule.kernel_bytes(facts)
@@ -221,6 +235,17 @@ class KernelRound(Round[R]):
             return model, info["best_step"]
 
         return lax.scan(on_part, model, gathered)
+
+    def evolve_unpadded(self, gathered: Tree, *rest: Any) -> tuple[Variables, Array]:
+        """`evolve`, on the shortest side that holds the real rows. Under `vmap` all would run."""
+
+        def on_side(side: int) -> tuple[Variables, Array]:
+            return self.evolve(jax.tree.map(lambda rows: rows[:, :side], gathered), *rest)
+
+        *_, senders = gathered
+        choice = jnp.sum(jnp.array(self.shorter, int) < (senders >= 0).sum(1).max())
+        ways = [partial(on_side, side) for side in (*self.shorter, self.side)]
+        return lax.switch(choice, ways)  # type: ignore[no-any-return]
 
     def samples_used(self, train: Split) -> Array:
         """[clients]: how many samples each brings to a round."""

@@ -29,6 +29,7 @@ class RunFacts:
       budget: the bytes that a device may use.
       capacities: the padded length of each split.
       slots, dynamic: the padded number of neighbours, and whether they change between rounds.
+      graph: [graphs, clients, slots] neighbours and their mask, unless there is a server.
       shared_validation: the size of the server's validation set, once it is chosen.
     """
 
@@ -46,6 +47,7 @@ class RunFacts:
     slots: int
     dynamic: bool
     shared_validation: int = 0
+    graph: tuple[Rows, Rows] | None = None
 
     @property
     def clients(self) -> int:
