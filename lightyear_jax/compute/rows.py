@@ -1,5 +1,6 @@
 """Walking a padded array in chunks, at a cost that follows its real rows."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -12,7 +13,7 @@ from lightyear_jax.core.trees import Tree
 
 def chunk_for(image: tuple[int, ...]) -> int:
     """How many images of this shape to work on at once, where nothing is known of the model."""
-    pixels = image[0] * image[1] if len(image) == 3 else 1
+    pixels = math.prod(image[:-1])
     return max(4, min(128, 2**17 // pixels))
 
 
@@ -22,7 +23,7 @@ def forward_chunk(image: tuple[int, ...], weights: int, results: int) -> int:
     Few images keep their layers' `results` numbers in the cache, and many share each reading of the
     `weights`. The chunk's results are about four times the weights, within the limits.
     """
-    pixels = image[0] * image[1] if len(image) == 3 else 1
+    pixels = math.prod(image[:-1])
     chunk = min(max(16, 4 * weights // max(1, results)), 128, max(4, 2**20 // pixels))
     return 1 << (chunk.bit_length() - 1)
 

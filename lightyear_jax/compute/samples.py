@@ -19,14 +19,15 @@ class Samples(struct.PyTreeNode):
     """One client's split, padded. In a federation each field gains a leading client axis.
 
     Attributes:
-      x: [capacity, height, width, channels] pixels, in the source's own type.
-      y: [capacity] labels, or [capacity, height, width] masks.
+      x: [capacity, height, width, channels] pixels in the source's type, or volumes or tokens.
+      y: [capacity] labels, or masks, flags or regression targets.
       size: how many leading rows are real.
       mean, std: [channels] statistics of the training data.
       class_weights: [classes] weights in the loss, or None.
       chunk: how many rows `map` takes at once. By default it follows from the images' size.
       lockstep: loops walk the padding too, so that their length is known in advance.
       profile: for a stack in lockstep, how to group its clients.
+      target_scale: for regression, the [2, targets] mean and deviation of the training targets.
     """
 
     x: Array
@@ -38,6 +39,7 @@ class Samples(struct.PyTreeNode):
     chunk: int | None = struct.field(pytree_node=False, default=None)
     lockstep: bool = struct.field(pytree_node=False, default=False)
     profile: Profile | None = struct.field(pytree_node=False, default=None)
+    target_scale: Array | None = None
 
     @property
     def walked(self) -> Array | int:
@@ -46,7 +48,7 @@ class Samples(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        return self.x.shape[-4]
+        return self.x.shape[jnp.ndim(self.size)]
 
     @property
     def real(self) -> Array:
@@ -54,19 +56,33 @@ class Samples(struct.PyTreeNode):
         return jnp.arange(self.capacity) < self.size
 
     def standardised(self, pixels: Array) -> Array:
-        """[batch, height, width, channels] float32 images, as a model takes them."""
-        mean, std = self.mean[None, None, None], self.std[None, None, None]
+        """A batch as a model takes it: float32 images, or [batch, length] tokens as they are."""
+        if pixels.ndim == 2:
+            return pixels
+        mean, std = (jnp.expand_dims(a, range(pixels.ndim - 1)) for a in (self.mean, self.std))
         return (pixels.astype(jnp.float32) - mean) * (1 / std)
 
+    def targets(self, y: Array) -> Array:
+        """Labels as a loss takes them: int32 classes, flags, or standardised regression targets."""
+        if self.target_scale is not None:
+            return (y - self.target_scale[:1]) / self.target_scale[1:]
+        return y if y.ndim == 2 else y.astype(jnp.int32)
+
+    def in_own_units(self, values: Array) -> Array:
+        """Undo `targets`, for regression targets or a model's outputs."""
+        if self.target_scale is None:
+            return values
+        return values * self.target_scale[1:] + self.target_scale[:1]
+
     def batch(self, rows: Array | slice) -> tuple[Array, Array]:
-        """Standardised images and int32 labels."""
-        return self.standardised(self.x[rows]), self.y[rows].astype(jnp.int32)
+        """Standardised images and their `targets`."""
+        return self.standardised(self.x[rows]), self.targets(self.y[rows])
 
     def map(self, fn: Callable[[Array, Array], Tree]) -> Tree:
         """`fn(images, labels)` over the real rows, in batches: results of [capacity, ...]."""
 
         def on_batch(rows: tuple[Array, Array]) -> Tree:
-            return fn(self.standardised(rows[0]), rows[1].astype(jnp.int32))
+            return fn(self.standardised(rows[0]), self.targets(rows[1]))
 
         chunk = self.chunk or chunk_for(self.x.shape[1:])
         return map_rows(on_batch, (self.x, self.y), self.walked, chunk)

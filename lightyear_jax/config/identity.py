@@ -20,7 +20,10 @@ from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.network.topology import TOPOLOGIES
 
 _MAY_CHANGE = ("rounds", "compute.", "checkpoint.")
-_READING = ("data.classes", "data.ignore", "data.axes")  # the data's digest has their effect
+_READING = [  # the data's digest has their effect
+    *(f"data.{key}" for key in ("classes", "ignore", "axes", "task", "tokens", "window")),
+    *(f"data.{fact}_column" for fact in ("label", "site", "patient")),
+]
 
 
 def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys:
@@ -32,7 +35,7 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
         if not key.startswith(_MAY_CHANGE) and key not in left_out
     }
     identity["data.source"] = f"data {dataset.digest[:16]}"
-    if config.data.classes and len(dataset.classes) - 1 not in dataset.y:  # but for a spare logit
+    if config.data.classes and _has_spare_logit(dataset):  # which the digest does not show
         identity["data.classes"] = config.data.classes
     if external:
         identity["data.validation_source"] = f"data {external.digest[:16]}"
@@ -54,6 +57,10 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
     if config.model.head.pretrained:
         identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.head.pretrained))
     return dict(json.loads(json.dumps(identity, default=repr)))
+
+
+def _has_spare_logit(dataset: Dataset) -> bool:
+    return dataset.task.picks_one_class and len(dataset.classes) - 1 not in dataset.y
 
 
 def of_reference(reference: str, key: str) -> str:

@@ -8,15 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from lightyear_jax.config import identity as identities
+from lightyear_jax.config import suitability
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import sources
+from lightyear_jax.data import sources, tokens
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import MAX_CLIENTS, DataOptions
 from lightyear_jax.data.splits import read_partition
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.training.metrics import Metric
+from lightyear_jax.models import catalogue
+from lightyear_jax.models.lookup import looks_up_its_input
 
 Datasets = dict[Any, Dataset]
 """Datasets that earlier runs of a sweep have read."""
@@ -24,7 +26,7 @@ Datasets = dict[Any, Dataset]
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """A config whose `clients`, `partition` and `metric` the data has settled, and that data.
+    """A config whose `clients`, `partition`, `loss` and `metric` the data has settled, and that data.
 
     Attributes:
       code: the fingerprints of the user's own parts.
@@ -61,13 +63,11 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
         return loaded[request]
 
     dataset = dataset_of(config.data_source, data)
-    metric: Metric = config.eval.metric or ("dice" if dataset.segmentation else "accuracy")
-    _check_task(config, dataset, metric)
-    config = dataclasses.replace(
-        config,
-        data=data.replace(**_clients(config, dataset)),
-        eval=config.eval.replace(metric=metric),
-    )
+    if _wants_tokens(config, dataset):
+        data = data.replace(tokens=True)
+        dataset = dataset_of(config.data_source, data)
+    config = suitability.settled(config, dataset)
+    config = dataclasses.replace(config, data=data.replace(**_clients(config, dataset)))
     config.warn_of_ignored()
     external = None
     if data.validation_source and config.traits.needs_shared_validation:
@@ -107,16 +107,17 @@ def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
     return {"partition": partition, "clients": clients}
 
 
-def _check_task(config: Config, dataset: Dataset, metric: Metric) -> None:
-    unfit, task = ("auroc", "masks") if dataset.segmentation else ("dice", "class labels")
-    if unfit in (metric, *config.eval.also):
-        raise InputError(f"The data has {task}, so {unfit} does not apply. Remove it from [eval].")
-    if config.train.loss in ("dice", "cross_entropy_dice") and not dataset.segmentation:
-        raise InputError(
-            f"train.loss = {config.train.loss} needs masks. Use cross_entropy or focal."
-        )
-    weights, classes = config.train.class_weights, len(dataset.classes)
-    if isinstance(weights, tuple) and len(weights) != classes:
-        raise InputError(
-            f"train.class_weights has {len(weights)} numbers. Give {classes}: one a class."
-        )
+def _wants_tokens(config: Config, dataset: Dataset) -> bool:
+    """Whether the data may be tokens, and the model looks its input up."""
+    data, model = config.data, config.model
+    is_open = data.tokens is None and data.mean is None and data.std is None
+    if not (is_open and tokens.may_be(dataset)):
+        return False
+    if model.name in catalogue.MODELS:
+        return model.name in catalogue.READERS["tokens"]
+    arguments = catalogue.with_vocabulary(model.part, model.options, int(dataset.x.max()) + 1)
+    try:
+        network = catalogue.create(model.part, arguments, len(dataset.classes), dataset.x.shape[3:])
+        return looks_up_its_input(network)
+    except Exception:  # a model of features may fail on tokens in any way
+        return False

@@ -27,7 +27,7 @@ from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.rule import Traits
 from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.models.catalogue import create
+from lightyear_jax.models.catalogue import create, with_vocabulary
 from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.network.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.stages import Stage
@@ -116,7 +116,9 @@ def stored_model(table: Mapping[str, Any], passed: Any, description: Mapping[str
     _refuse_if_lost("model.name", table["name"])
     model = choices.model(table)
     classes, image = len(description["classes"]), tuple(description["image"])
-    base = create(model.part, model.options, classes, image, description["projection"])
+    vocabulary = description.get("coding", {}).get("vocabulary")
+    arguments = with_vocabulary(model.part, model.options, vocabulary)
+    base = create(model.part, arguments, classes, image, description["projection"])
     return patterns.adapted(base, model.head.patterns("frozen"), model.head.lora)
 
 
@@ -202,6 +204,8 @@ def _data(table: Mapping[str, Any]) -> DataOptions:
         )
     if data.classes and data.mask_threshold is not None:
         raise InputError("data.classes and data.mask_threshold both set the classes. Keep one.")
+    if isinstance(data.window, tuple) and data.window[1] <= 1:
+        raise InputError("data.window is [centre, width], such as [40, 400]. Give a width above 1.")
     if data.label_map and not data.validation_source:
         raise InputError(
             "data.label_map maps a data.validation_source. Set that, or unset the map."

@@ -73,7 +73,9 @@ class ComputeOptions(Options):
 
 class EvalOptions(Options):
     every: int = option(1, "rounds between evaluations; the last is always evaluated", ge=1)
-    metric: Metric | None = option(None, "the score; unset: accuracy, or dice for masks")
+    metric: Metric | None = option(
+        None, "the score; unset: accuracy, dice, auroc or mae, by the task"
+    )
     also: tuple[Metric, ...] = option((), "more scores, under keys such as auroc_honest_mean")
     ranked_average: bool = option(False, "at the end, score the mean of the best n clients")
 

@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from lightyear_jax.compute.groups import Profile
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Listing, Samples, Split
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
@@ -59,6 +60,13 @@ class ClientArrays:
             local[shard] = True
         return statistics.of_channels(self.dataset.x, hands, local[: len(hands)], self.options)
 
+    @cached_property
+    def target_scale(self) -> Rows | None:
+        """[2, targets]: the mean and deviation of the training targets of a regression."""
+        if self.dataset.task is not Task.REGRESSION:
+            return None
+        return statistics.of_targets(self.dataset.y, self.assignment.train)
+
     def split(self, role: Role) -> Split:
         """One split of every client, sharded."""
         hands, capacity = self.assignment.splits[role], self.capacities[role]
@@ -74,12 +82,16 @@ class ClientArrays:
             shape = (capacity, *array.shape[1:])
             return self._stacked(lambda client: array[hands[client]], shape, array.dtype)
 
+        def for_each(values: Rows) -> Any:
+            return self.per_client(np.repeat(values[None], len(hands), 0), fill=1)
+
         return Samples(
             x=rows_of(self.dataset.x),
             y=rows_of(self.dataset.y),
             size=size,
             mean=self.per_client(np.tile(mean, (len(hands), 1))),
-            std=self.per_client(np.tile(std, (len(hands), 1)), fill=1),
+            std=for_each(std),
+            target_scale=jax.tree.map(for_each, self.target_scale),
             class_weights=weights,
             chunk=self.chunk(self.axis.chunk),
             lockstep=self.axis.lockstep,
@@ -101,8 +113,11 @@ class ClientArrays:
     def shared(self, x: Rows, y: Rows, readers: int) -> Samples:
         """A set that belongs to no client, on every device. `readers` models read it at once."""
         arrays = (x, y, np.int32(len(y)), *self.statistics)
-        placed: list[Any] = [place(np.asarray(array), self.axis.replicated) for array in arrays]
-        return Samples(*placed).replace(chunk=self.chunk(readers), lockstep=self.axis.lockstep)
+        samples = Samples(*arrays, target_scale=self.target_scale)  # type: ignore[arg-type]
+        placed: Samples = jax.tree.map(
+            lambda a: place(np.asarray(a), self.axis.replicated), samples
+        )
+        return placed.replace(chunk=self.chunk(readers), lockstep=self.axis.lockstep)
 
     def per_client(self, values: Rows, fill: int = 0) -> jax.Array:
         """`values`, with a row a client, padded and sharded."""
@@ -131,7 +146,10 @@ class ClientArrays:
     def _class_weights(self, client: int) -> Rows:
         if self.class_weights != "balanced":
             return np.array(self.class_weights)
-        labels = self.dataset.y[self.assignment.train[client]].ravel()
+        labels = self.dataset.y[self.assignment.train[client]]
+        if self.dataset.task is Task.MULTILABEL:  # a positive's weight; a negative's is 1
+            positive, negative = labels.sum(0), (~labels).sum(0)
+            return np.where(positive * negative, negative / np.maximum(positive, 1), 1)
         labels = labels[labels < len(self.dataset.classes)]
         counts = np.bincount(labels, minlength=len(self.dataset.classes))
         present = max(1, int(np.count_nonzero(counts)))

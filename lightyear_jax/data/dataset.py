@@ -1,10 +1,10 @@
-"""Labelled images in memory, whatever their source."""
+"""Labelled samples in memory, whatever their source."""
 
 import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightyear_jax.core.errors import warn
+from lightyear_jax.core.tasks import Task
 
 Rows: TypeAlias = NDArray[Any]
 
@@ -41,12 +42,14 @@ class Dataset:
     """Every image of a source.
 
     Attributes:
-      x: [images, height, width, channels] of uint8, uint16 or float32.
-      y: [images] class indices, or [images, height, width] masks of them.
+      x: [images, height, width, channels] of uint8, uint16 or float32. Volumes have a depth before
+        the height, features are the channels of one pixel, and tokens are [images, length] int32.
+      y: the labels, in one of the forms of `Task.of`.
       role: [images], the `Role` that the source gives each.
-      classes: the classes' names.
+      classes: the names of the classes, the labels or the regression targets.
       site: [images] indices into `sites`, or -1 for an image of no site.
       patient: [images] codes. A patient's images stay in one split.
+      coding: how files became numbers, as JSON values, so that new files are read alike.
     """
 
     x: Rows
@@ -56,10 +59,22 @@ class Dataset:
     site: Rows | None = None
     sites: tuple[str, ...] = ()
     patient: Rows | None = None
+    coding: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def task(self) -> Task:
+        return Task.of(self.y)
 
     @property
     def segmentation(self) -> bool:
-        return self.y.ndim == 3
+        return self.task is Task.SEGMENTATION
+
+    @property
+    def inputs(self) -> str:
+        """tokens, features, images or volumes."""
+        if self.x.shape[1:-1] == (1, 1):
+            return "features"
+        return {2: "tokens", 4: "images", 5: "volumes"}[self.x.ndim]
 
     @property
     def row_bytes(self) -> int:
@@ -78,11 +93,17 @@ class Dataset:
 
     @cached_property
     def strata(self) -> Rows:
-        """What partitions skew by: the label, or for masks the quartile of foreground area."""
-        if not self.segmentation:
-            return self.y
-        area = np.count_nonzero((self.y > 0) & (self.y != IGNORED), axis=(1, 2))
-        return np.searchsorted(np.quantile(area, [0.25, 0.5, 0.75]), area)  # type: ignore[no-any-return]
+        """What partitions skew by: the (rarest) label, or a quartile of foreground or target."""
+        y = self.y
+        if self.task is Task.CLASSIFICATION:
+            return y
+        if self.task is Task.MULTILABEL:
+            rarest_first = np.argsort(y.sum(0), kind="stable")
+            return np.where(y.any(1), 1 + rarest_first[y[:, rarest_first].argmax(1)], 0)
+        amount = y[:, 0]
+        if self.segmentation:
+            amount = np.count_nonzero(((y > 0) & (y != IGNORED)).reshape(len(y), -1), axis=1)
+        return np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)  # type: ignore[no-any-return]
 
     @cached_property
     def digest(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.data.dataset import Dataset, encode
 from lightyear_jax.data.readers import colours
 
@@ -19,14 +19,32 @@ def class_named(name: str, dataset: Dataset) -> str | None:
 
 
 def in_order(dataset: Dataset, listed: Sequence[float | str]) -> Dataset:
-    """`dataset`, with exactly the `listed` classes."""
+    """`dataset`, with exactly the `listed` classes, labels or regression targets."""
+    are_names = all(isinstance(name, str) and not name.isdecimal() for name in listed)
+    if are_names and not dataset.task.picks_one_class and dataset.classes == _numbered(len(listed)):
+        return dataclasses.replace(dataset, classes=_distinct(listed))  # an array's columns
     codes, names = encode([*map(str, listed), *dataset.classes])
     wanted, own = codes[: len(listed)].tolist(), codes[len(listed) :].tolist()
-    if len(set(wanted)) < len(wanted):
-        raise InputError("data.classes lists a value twice. List each once.")
+    _distinct(wanted)
+    if not dataset.task.picks_one_class:
+        if lacking := [names[code] for code in wanted if code not in own]:
+            remedy = suggest(lacking[0], dataset.classes)
+            raise InputError(f"data.classes lists {lacking[0]}, which the data lacks. {remedy}")
+        y = dataset.y[:, list(map(own.index, wanted))]
+        return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))
     places = {code: place for place, code in enumerate(wanted)}
     y = np.array([places.get(code, -1) for code in own], np.int32)[dataset.y]
     if y.min() < 0:
         label = dataset.classes[dataset.y[y.argmin()]]
         raise InputError(f"data.classes lacks the label {label}. Add it, or remove its images.")
     return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return ("target",) if count == 1 else tuple(map(str, range(count)))
+
+
+def _distinct(listed: Sequence[float | str]) -> tuple[str, ...]:
+    if len(set(listed)) < len(listed):
+        raise InputError("data.classes lists a value twice. List each once.")
+    return tuple(map(str, listed))

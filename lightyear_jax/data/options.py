@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.host.plugins import Own
 
@@ -31,8 +32,8 @@ class DataOptions(Options):
         None, "that source's classes, each mapped to one of ours or to 'drop'"
     )
     imbalance: float = option(1.0, "shared validation data's last class over its first", gt=0, le=1)
-    size: int | tuple[int, int] | None = option(
-        None, "resize images to this side, or [height, width]", ge=1, le=MAX_SIDE
+    size: int | tuple[int, int] | tuple[int, int, int] | None = option(
+        None, "resize to this side, [height, width] or [depth, height, width]", ge=1, le=MAX_SIDE
     )
     channels: Literal[1, 3] | None = option(None, "convert images to grey or to RGB")
     mask_threshold: float | None = option(None, "mask values above this are foreground", ge=0)
@@ -42,24 +43,46 @@ class DataOptions(Options):
     ignore: tuple[float | str, ...] | None = option(
         None, "mask values or colours that no loss or score counts"
     )
-    axes: Literal["hwc", "chw"] | None = option(
-        None, "whether arrays have their channels last or first; unset: by their shape"
+    axes: Literal["hwc", "chw", "dhw"] | None = option(
+        None, "arrays have their channels last, or first, or are volumes; unset: by their shape"
     )
+    task: Literal["classification", "multilabel", "regression", "segmentation"] | None = option(
+        None, "what the labels mean; unset: by their shape and values"
+    )
+    tokens: bool | None = option(
+        None, "rows of whole numbers reach the model as integers; unset: if it looks them up"
+    )
+    window: Literal["file", "none"] | tuple[float, float] | None = option(
+        None, "a scan's [centre, width] of values; unset: each DICOM file's own, if all have one"
+    )
+    label_column: str | tuple[str, ...] | None = option(None, "a table's column(s) to predict")
+    site_column: str | None = option(None, "a table's column of sites, if its name is unusual")
+    patient_column: str | None = option(None, "a table's column of patients, likewise")
     leaf_client: Literal["user", "file"] = option("user", "what a client is in LEAF data")
     mean: float | tuple[float, ...] | None = option(
         None, "pixel mean, on a scale of 0 to 1; unset: the training data's"
     )
     std: float | tuple[float, ...] | None = option(None, "pixel deviation, likewise", gt=0)
 
+    def sides(self, count: int) -> tuple[int, ...] | None:
+        """`size`, for images of 2 sides or volumes of 3."""
+        if isinstance(self.size, tuple) and len(self.size) != count:
+            wanted = "volumes. Give [depth, " if count == 3 else "images. Give ["
+            raise InputError(f"data.size = {list(self.size)} is not for {wanted}height, width].")
+        return (self.size,) * count if isinstance(self.size, int) else self.size
+
     @property
-    def image_size(self) -> tuple[int, int] | None:
-        return (self.size, self.size) if isinstance(self.size, int) else self.size
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        """The headers that are given for the label, the site and the patient."""
+        given = {fact: getattr(self, f"{fact}_column") for fact in ("label", "site", "patient")}
+        return {k: (v,) if isinstance(v, str) else v for k, v in given.items() if v}
 
     @property
     def reading(self) -> tuple[object, ...]:
         """All that decides what a source is read as."""
         masks = (self.mask_threshold, self.classes, self.ignore)
-        return (self.image_size, self.channels, *masks, self.axes, self.leaf_client)
+        inputs = (self.size, self.channels, self.axes, self.tokens, self.window)
+        return (*inputs, *masks, self.task, *self.columns.items(), self.leaf_client)
 
     @property
     def unused(self) -> set[str]:

@@ -15,48 +15,51 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def conform(image: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
-    """A [height, width, channels] image, resized bilinearly to `shape`."""
+    """A [..., height, width, channels] image or volume, resized linearly to `shape`."""
     if image.shape == shape and image.dtype == dtype:
         return image
     deepen = image.dtype == np.uint8 and dtype == np.uint16
     values = image.astype(np.float32) * (257 if deepen else 1)
-    if values.shape[2] != shape[2]:
-        values = values[..., :3] if values.shape[2] > 2 else values[..., :1]  # without alpha
-        values = (values @ _LUMA)[..., None] if values.shape[2] > shape[2] else values
-    if values.shape[:2] != shape[:2]:
-        planes = [Image.fromarray(plane) for plane in np.moveaxis(values, 2, 0)]
-        resized = [
-            plane.resize((shape[1], shape[0]), Image.Resampling.BILINEAR) for plane in planes
-        ]
-        values = np.stack([np.asarray(plane) for plane in resized], axis=2)
+    if values.shape[-1] != shape[-1]:
+        values = values[..., :3] if values.shape[-1] > 2 else values[..., :1]  # without alpha
+        values = (values @ _LUMA)[..., None] if values.shape[-1] > shape[-1] else values
+    if values.shape[:-1] != shape[:-1]:
+        values = np.stack([resize(one, shape[:-1]) for one in np.moveaxis(values, -1, 0)], -1)
     return np.broadcast_to(values if dtype.kind == "f" else np.rint(values), shape).astype(dtype)
+
+
+def resize(values: Rows, size: tuple[int, ...]) -> Rows:
+    """One float32 channel of an image or a volume."""
+    if values.ndim == 2:
+        return np.asarray(Image.fromarray(values).resize(size[::-1], Image.Resampling.BILINEAR))
+    slices = np.stack([resize(one, size[1:]).ravel() for one in values])
+    return resize(slices, (size[0], slices.shape[1])).reshape(size)
 
 
 def resize_mask(mask: Rows, size: tuple[int, ...]) -> Rows:
     """The nearest pixel, so that no new class is blended in."""
-    rows, columns = (
+    nearest = (
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(mask.shape, size, strict=True)
     )
-    return mask[np.ix_(rows, columns)]  # type: ignore[no-any-return]
+    return mask[np.ix_(*nearest)]  # type: ignore[no-any-return]
 
 
 def conform_dataset(
     dataset: Dataset, size: tuple[int, ...] | None, channels: int | None
 ) -> Dataset:
-    shape = (*(size or dataset.x.shape[1:3]), channels or dataset.x.shape[3])
+    *sides, own = dataset.x.shape[1:]
+    shape = (*(size or sides), channels or own)
     if shape == dataset.x.shape[1:]:
         return dataset
-    if dataset.x.shape[3] > 4 and shape[2] != dataset.x.shape[3]:
-        raise InputError(
-            f"Images of {dataset.x.shape[3]} channels have no RGB. Unset data.channels."
-        )
+    if own > 4 and shape[-1] != own:
+        raise InputError(f"Images of {own} channels have no RGB. Unset data.channels.")
     x = allocate(len(dataset.x), shape, dataset.x.dtype)
     for row, image in enumerate(dataset.x):
         x[row] = conform(image, shape, x.dtype)
     y = dataset.y
     if dataset.segmentation:
-        y = np.stack([resize_mask(mask, shape[:2]) for mask in y])
+        y = np.stack([resize_mask(mask, shape[:-1]) for mask in y])
     return dataclasses.replace(dataset, x=x, y=y)
 
 
@@ -76,6 +79,8 @@ def white_of(low: float, peak: float) -> int | None:
 
 def white(x: Rows) -> int | None:
     """The value of white in images, or None for floats on a scale of their own."""
+    if x.ndim == 2:  # tokens
+        return None
     if x.dtype.kind != "f":
         return int(np.iinfo(x.dtype).max)
     sample = x[:: -(-x.nbytes // 2**26)]

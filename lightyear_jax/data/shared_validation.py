@@ -4,11 +4,14 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.keys import host_rng
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.data.dataset import IGNORED, Dataset, Role, Rows
 from lightyear_jax.data.labels import class_named
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.pixels import conform_dataset, white
 from lightyear_jax.data.splits import Assignment
+
+_MEANINGS = ("columns", "alphabet", "window")
 
 
 def select(
@@ -32,8 +35,10 @@ def select(
         )
     if options.imbalance == 1:
         return x, y
-    if dataset.segmentation:
-        raise InputError("data.imbalance needs class labels, and the data has masks. Unset it.")
+    if dataset.task is not Task.CLASSIFICATION:
+        raise InputError(
+            f"data.imbalance needs class labels, and the data has {dataset.task.labels}. Unset it."
+        )
     rng = host_rng(seed, "imbalance")
     pools = [rng.permutation(np.flatnonzero(y == label)) for label in np.unique(y)]
     counts = max(map(len, pools)) * np.geomspace(1, options.imbalance, len(pools))
@@ -42,27 +47,54 @@ def select(
 
 
 def _translated(external: Dataset, dataset: Dataset, options: DataOptions) -> tuple[Rows, Rows]:
-    if external.segmentation != dataset.segmentation:
+    if external.task is not dataset.task or external.x.ndim != dataset.x.ndim:
         raise InputError(
-            "data.validation_source is for another task. Give labels, or masks, in both."
+            f"data.validation_source is for another task. Give {dataset.inputs} with "
+            f"{dataset.task.labels} in both."
         )
+    if any(external.coding.get(key) != dataset.coding.get(key) for key in _MEANINGS) or (
+        dataset.inputs == "tokens" and external.coding["vocabulary"] > dataset.coding["vocabulary"]
+    ):
+        raise InputError(
+            "data.validation_source has other columns, categories, tokens or windows than the "
+            "data. Join the two with a split column, or use data.holdout."
+        )
+    if dataset.inputs != "tokens":
+        external = conform_dataset(external, dataset.x.shape[1:-1], dataset.x.shape[-1])
+    rows = np.flatnonzero(external.role != Role.TEST)
+    if dataset.task.picks_one_class:
+        y = _codes(external, dataset, options)[external.y[rows]]
+        kept = (y >= 0).reshape(len(y), -1).all(axis=1)
+        rows, y = rows[kept], y[kept]
+    else:
+        y = external.y[rows][:, _columns(external, dataset, options)]
+    x = external.x[rows]
+    ours, theirs = white(dataset.x) or 1, white(external.x) or 1
+    if x.dtype != dataset.x.dtype or ours != theirs:
+        x = x.astype(np.float32) * (ours / theirs)
+    return x, y.astype(dataset.y.dtype)
+
+
+def _columns(external: Dataset, dataset: Dataset, options: DataOptions) -> list[int]:
+    """Where `external` has each of our labels or targets."""
+    codes = _codes(external, dataset, options).tolist()
+    for code, name in enumerate(dataset.classes):
+        if codes.count(code) != 1:
+            raise InputError(f"In data.label_map, map one of the validation source's to {name}.")
+    return list(map(codes.index, range(len(dataset.classes))))
+
+
+def _codes(external: Dataset, dataset: Dataset, options: DataOptions) -> Rows:
+    """Our class for each of `external`'s, or -1 to drop it."""
     given = options.label_map or {name: name for name in external.classes}
     mapping = {class_named(name, external) or name: target for name, target in given.items()}
     for name in mapping.keys() - set(external.classes):
         remedy = suggest(name, external.classes)
         raise InputError(f"data.label_map: the validation source has no class {name}. {remedy}")
     codes = np.array([_code(name, mapping.get(name), dataset) for name in external.classes])
-    external = conform_dataset(external, dataset.x.shape[1:3], dataset.x.shape[3])
-    rows = np.flatnonzero(external.role != Role.TEST)
     if dataset.segmentation:
         codes = np.pad(codes, (0, IGNORED + 1 - len(codes)), constant_values=IGNORED)
-    y = codes[external.y[rows]]
-    kept = (y >= 0).reshape(len(y), -1).all(axis=1)
-    x = external.x[rows[kept]]
-    ours, theirs = white(dataset.x) or 1, white(external.x) or 1
-    if x.dtype != dataset.x.dtype or ours != theirs:
-        x = x.astype(np.float32) * (ours / theirs)
-    return x, y[kept].astype(dataset.y.dtype)
+    return codes
 
 
 def _code(name: str, target: int | str | None, dataset: Dataset) -> int:

@@ -5,18 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from lightyear_jax.core.errors import InputError, suggest, warn
-from lightyear_jax.data import labels
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.data import labels, tokens
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.pixels import conform_dataset
 from lightyear_jax.data.readers import (
     arrays,
     fashion_mnist,
+    features,
     folders,
     idx,
     image_files,
     leaf,
     manifest,
+    media,
+    parquet,
     pictures,
     tfds,
 )
@@ -39,21 +43,40 @@ def load(source: str | Mapping[str, Any] | tuple[Any, Any], options: DataOptions
         dataset = tfds.read(source.removeprefix("tfds:"), options)
     else:
         dataset = _read_path(Path(source), options)
+    if options.task not in (None, dataset.task):
+        raise InputError(
+            f"data.task = {options.task}, but the data has {dataset.task.labels}. Unset it."
+        )
+    if options.window and "window" not in dataset.coding:
+        warn("Ignored, as the data has no DICOM or NIfTI files: data.window.")
     if not dataset.segmentation:
         dataset = _with_classes(dataset, options)
-    if len(dataset.classes) < 2:
+    if len(dataset.classes) < 2 and dataset.task is not Task.REGRESSION:
         raise InputError(f"The data has one class, {dataset.classes[0]}. Give at least two.")
-    return conform_dataset(dataset, options.image_size, options.channels)
+    if options.tokens and dataset.inputs != "tokens":
+        dataset = tokens.of_features(dataset)
+    if dataset.inputs == "tokens" or "columns" in dataset.coding:
+        if (
+            options.size
+            or options.channels
+            or (dataset.inputs, options.tokens) == ("tokens", False)
+        ):
+            raise InputError(
+                f"The data is {dataset.inputs}. Unset data.size, data.channels and data.tokens."
+            )
+        return dataset
+    return conform_dataset(dataset, options.sides(dataset.x.ndim - 2), options.channels)
 
 
 def _with_classes(dataset: Dataset, options: DataOptions) -> Dataset:
     for key in ("mask_threshold", "ignore"):
         if getattr(options, key) is not None:
             warn(f"Ignored, as the data is read with class labels and no masks: data.{key}.")
-    if len(dataset.classes) > max(20, len(dataset.y) / 2):
+    if dataset.task is Task.CLASSIFICATION and len(dataset.classes) > max(20, len(dataset.y) / 2):
         warn(
             f"The {len(dataset.y):,} images have {len(dataset.classes):,} classes, such as "
-            f"{dataset.classes[0]}. Each distinct label is a class, never a quantity."
+            f"{dataset.classes[0]}. Each distinct label is a class. For quantities, set "
+            "data.task = regression."
         )
     return labels.in_order(dataset, options.classes) if options.classes else dataset
 
@@ -71,22 +94,32 @@ def _read_path(path: Path, options: DataOptions) -> Dataset:
         return arrays.read_npz(path, options)
     if suffix == ".json":
         return leaf.read(path, options)
+    if suffix == ".parquet":
+        return parquet.read(path, options)
+    if media.is_scan(path):
+        raise InputError(f"{path} is one scan. Give the folder of all, or a manifest of them.")
     if suffix in _PICKLES:
         raise InputError(f"{path} may be a pickle, which is never opened. Convert it to .npz.")
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    return image_files.load(manifest.entries(path), options, str(path))
+    if table := manifest.table_of(path, options):
+        return image_files.load(manifest.entries(path, table, options), options, str(path))
+    return features.read_csv(path, options)
 
 
 def _read_folder(folder: Path, options: DataOptions) -> Dataset:
     if idx.files_in(folder):
         return idx.read_folder(folder, options)
-    if table := manifest.find(folder):
+    if table := manifest.find(folder, options):
         return _read_path(table, options)
     if place := leaf.find(folder):
         return leaf.read(place, options)
-    if leaf.files_in(folder) and not any(
-        f.suffix.lower() in pictures.SUFFIXES for f in folder.rglob("*")
-    ):
+    if parquet.files_in(folder) and not any(map(_is_image, folder.glob("*/**/*"))):
+        return parquet.read(folder, options)
+    if leaf.files_in(folder) and not any(map(_is_image, folder.rglob("*"))):
         return leaf.read(folder, options)
     return image_files.load(folders.entries(folder), options, str(folder))
+
+
+def _is_image(file: Path) -> bool:
+    return file.suffix.lower() in pictures.SUFFIXES or media.is_scan(file)

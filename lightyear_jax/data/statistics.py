@@ -19,6 +19,8 @@ def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -
 
     Each process reads the rows of the clients that its [clients] flags `local` mark.
     """
+    if x.ndim == 2:  # tokens stay as they are
+        return np.zeros(1, np.float32), np.ones(1, np.float32)
     rows, places = np.unique(np.concatenate(hands), return_index=True)
     is_local = np.repeat(local, list(map(len, hands)))[places]
     stride = math.ceil(len(rows) * x[0].nbytes / _MOST_BYTES)
@@ -33,16 +35,23 @@ def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -
     return _chosen(mean, np.where(std > 0, std, 1), x, options)
 
 
+def of_targets(y: Rows, hands: list[Rows]) -> Rows:
+    """[2, targets]: the mean and deviation of regression targets, over the clients' `hands`."""
+    values = y[np.unique(np.concatenate(hands))].astype(np.float64)
+    return np.array([values.mean(0), np.where(values.std(0) > 0, values.std(0), 1)], np.float32)
+
+
 def _moments(x: Rows, rows: Rows) -> Rows:
     """[3, channels]: the number of rows, and their pixels' mean and variance."""
-    sums = np.zeros((2, x.shape[3]))
+    *sides, channels = x.shape[1:]
+    sums = np.zeros((2, channels))
     if not len(rows):
-        return np.zeros((3, x.shape[3]))
-    origin = x[rows[0]].mean(axis=(0, 1), dtype=np.float64)  # keeps the squares small
-    for block in np.array_split(rows, math.ceil(len(rows) * x[0].size / 2**20)):
-        values = x[block].reshape(-1, x.shape[3]) - origin
+        return np.zeros((3, channels))
+    origin = x[rows[0]].mean(tuple(range(len(sides))), np.float64)  # keeps the squares small
+    for block in np.array_split(rows, min(len(rows), math.ceil(len(rows) * x[0].size / 2**20))):
+        values = x[block].reshape(-1, channels) - origin
         sums += values.sum(axis=0), np.einsum("pc,pc->c", values, values)
-    mean, square = sums / (len(rows) * x.shape[1] * x.shape[2])
+    mean, square = sums / (len(rows) * math.prod(sides))
     return np.stack([np.full_like(mean, len(rows)), origin + mean, np.maximum(square - mean**2, 0)])
 
 

@@ -1,10 +1,33 @@
-"""The one reader of delimited text."""
+"""The one reader, and the one writer, of delimited text."""
 
+import contextlib
 import csv
 import io
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.host import files
+
+Table = list[tuple[int, list[str]]]
+"""A header and the rows under it, each with its line's number."""
+
+_MOST_TITLE_ROWS = 50
+
+
+def under_header(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The rows from the header on, under the delimiter that gives a header."""
+    text = files.read_text(path)
+    for delimiter in ",;\t|":
+        found, header = rows(text, delimiter, path), None
+        with contextlib.suppress(InputError):
+            first = itertools.islice(found, _MOST_TITLE_ROWS + 1)
+            header = next((row for row in first if is_header(row[1])), None)
+        if header:
+            return [header, *found]
+    return None
 
 
 def rows(text: str, delimiters: str, origin: object) -> Iterator[tuple[int, list[str]]]:
@@ -21,3 +44,19 @@ def rows(text: str, delimiters: str, origin: object) -> Iterator[tuple[int, list
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{origin}, row {start}: {error}. Mend it.") from None
+
+
+def as_csv(records: Iterable[dict[str, Any]]) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+
+    def inert(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    records = list(records)
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    names = list(dict.fromkeys(name for record in records for name in record))
+    writer.writerow(map(inert, names))
+    writer.writerows([inert(record.get(name)) for name in names] for record in records)
+    return buffer.getvalue()

@@ -26,7 +26,7 @@ def products_in(precision: str | None) -> AbstractContextManager[Any]:
 
 
 class Model:
-    """A network that maps float NHWC batches to logits, with its variables kept outside it.
+    """A network that maps float NHWC batches, or tokens, to logits. Its variables are kept outside.
 
     Attributes:
       on_cpu: whether `train` and `logits` are rewritten for a CPU; None asks the default backend.
@@ -84,9 +84,14 @@ class Model:
         return jax.jit(for_cpu(forward, self.on_cpu))
 
     @property
+    def takes_tokens(self) -> bool:
+        return len(self.input_shape) == 1
+
+    @property
     def example(self) -> jax.ShapeDtypeStruct:
         """The shape of a batch of one image."""
-        return jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
+        dtype = jnp.int32 if self.takes_tokens else jnp.float32
+        return jax.ShapeDtypeStruct((1, *self.input_shape), dtype)
 
     @cached_property
     def shapes(self) -> Variables:
@@ -130,7 +135,7 @@ class LinenModel(Model):
         self.module = module
 
     def init(self, key: Array) -> Variables:
-        x, module = jnp.zeros(self.example.shape), modes.with_fields(self.module, train=False)
+        x, module = jnp.zeros_like(self.example), modes.with_fields(self.module, train=False)
         mode: dict[str, Any] = modes.arguments(module.__call__, train=False)
         variables = dict(unfreeze(nn.meta.unbox(module.init(key, x, **mode))))
         return self._without_sown(variables, x)

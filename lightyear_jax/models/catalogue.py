@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.host import plugins
 from lightyear_jax.models import modes
 from lightyear_jax.models.adapter import LinenModel, Model
@@ -17,6 +18,7 @@ from lightyear_jax.models.projected import ProjectedModel
 from lightyear_jax.models.zoo.cnn import CNN
 from lightyear_jax.models.zoo.densenet import DenseNet121
 from lightyear_jax.models.zoo.efficientnet import EfficientNetB0
+from lightyear_jax.models.zoo.lstm import LSTM
 from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.models.zoo.resnet import ResNet18, ResNet50
 from lightyear_jax.models.zoo.transunet import TransUNet
@@ -33,7 +35,16 @@ MODELS: dict[str, type[nn.Module]] = {
     "vit": ViT,
     "unet": UNet,
     "transunet": TransUNet,
+    "lstm": LSTM,
 }
+_OF_IMAGES = tuple(name for name in MODELS if name != "lstm")
+READERS = {
+    "images": _OF_IMAGES,
+    "features": _OF_IMAGES,
+    "volumes": ("cnn", "unet", "mlp"),
+    "tokens": ("lstm",),
+}
+"""The built-in models for each kind of input."""
 
 # Compiled rounds are found again by the identity of their model, so equal requests share one.
 _built: dict[Any, Model] = {}
@@ -66,24 +77,36 @@ def create(
     return _built[request]
 
 
+def with_vocabulary(source: Any, options: Mapping[str, Any], size: int | None) -> dict[str, Any]:
+    """`options`, and the data's `vocab_size` for a factory that takes one."""
+    if size is None or is_module(source) or not callable(source):
+        return dict(options)
+    if options.get("vocab_size", size) < size:
+        raise InputError(f"The data has tokens up to {size - 1}. Raise model.vocab_size to {size}.")
+    is_taken = "vocab_size" in plugins.signature_of(source).parameters
+    return ({"vocab_size": size} if is_taken else {}) | dict(options)
+
+
 def is_module(source: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")  # slow to import, and loaded already if the model uses it
     return isinstance(source, nn.Module) or (nnx is not None and isinstance(source, nnx.Module))
 
 
-def check_output(model: Model, classes: int, segmentation: bool) -> None:
+def check_output(model: Model, classes: int, task: Task) -> None:
     """Refuse a model that does not give one logit a class, for each image or each pixel."""
     with plugins.blame_user_code():
         if not model.shapes.get("params"):
             raise InputError("The model has no parameters to train. Choose another model.name.")
         output = jax.eval_shape(model.forward, model.shapes, model.example, None)[0]
-    wanted = (1, *(model.input_shape[:2] if segmentation else ()), classes)
+    pixels = model.input_shape[:-1] if task is Task.SEGMENTATION else ()
+    wanted = (1, *pixels, classes)
     found = getattr(output, "shape", type(output).__name__)
-    if found != wanted and (classes, found) != (2, (*wanted[:-1], 1)):
-        task, example = ("masks", "unet") if segmentation else ("class labels", "cnn")
+    is_sigmoid = task.picks_one_class and (classes, found) == (2, (1, *pixels, 1))
+    if found != wanted and not is_sigmoid:
+        example = "unet" if pixels else "lstm" if model.takes_tokens else "cnn"
         raise InputError(
-            f"The data has {task}, so one image must give logits of shape {wanted}, but the model "
-            f"gives {found}. Choose a model for this task, such as model.name = {example}."
+            f"The data has {task.labels}, so one image must give logits of shape {wanted}, but the "
+            f"model gives {found}. Choose a model for this task, such as model.name = {example}."
         )
 
 

@@ -26,6 +26,10 @@ class AfterFirstLayer(Model):
         self.uncut, self.weight = uncut, weight
         self.on_cpu, self.precision = uncut.on_cpu, uncut.precision
 
+    @property
+    def takes_tokens(self) -> bool:
+        return False
+
     @classmethod
     def of(cls, model: Model, batch: int) -> "AfterFirstLayer | None":
         """None unless the image and W meet in one product, and nothing else reads either."""

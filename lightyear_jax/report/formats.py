@@ -1,10 +1,7 @@
 """Tables as Markdown, LaTeX, CSV and terminal text. Users' names stay text in each."""
 
-import csv
-import io
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import rich.box
 import rich.table
@@ -40,20 +37,6 @@ def _tabulated(table: Table, escaped: Callable[[str], str], format: str) -> str:
     header, *rows = (list(map(escaped, row)) for row in (table.header, *table.rows))
     sides = ["left" if column < table.label_columns else "right" for column in range(len(header))]
     return tabulate(rows, header, format, colalign=sides, disable_numparse=True)
-
-
-def as_csv(records: Iterable[dict[str, Any]]) -> str:
-    def inert(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if is_formula else value
-
-    records = list(records)
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    names = list(dict.fromkeys(name for record in records for name in record))
-    writer.writerow(names)
-    writer.writerows([inert(record.get(name)) for name in names] for record in records)
-    return buffer.getvalue()
 
 
 def show(table: Table) -> None:

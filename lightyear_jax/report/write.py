@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.host import files
+from lightyear_jax.host.tables import as_csv
 from lightyear_jax.report import formats, results, tables
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
@@ -64,8 +65,8 @@ def report(
     contents = {
         "table.md": "\n".join(map(formats.markdown, everything)),
         "table.tex": "\n".join(map(formats.latex, everything)),
-        "table.csv": formats.as_csv(_cells(groups, [metric, *extras], best, target)),
-        "tidy.csv": formats.as_csv(_tidy(runs, groups)),
+        "table.csv": as_csv(_cells(groups, [metric, *extras], best, target)),
+        "tidy.csv": as_csv(_tidy(runs, groups)),
     }
     for table in main:
         formats.show(table)

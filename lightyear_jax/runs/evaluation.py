@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from lightyear_jax.compute.samples import Listing, Samples, map_clients
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.tasks import ERRORS
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Role, Rows
 from lightyear_jax.methods import Federation, State
@@ -38,7 +39,7 @@ def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[s
         scores = {
             "per_client": list(map(_number, test.tolist())),
             "honest_mean": over(honest, test),
-            "honest_worst": over(honest, test, np.min),
+            "honest_worst": over(honest, test, np.max if name in ERRORS else np.min),
             "all_mean": over(np.ones(clients, bool), test),
             "validation_mean": over(honest, validation),
             "global": _number(overall[index]) if overall else None,
@@ -59,7 +60,7 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
         role = Role.VALIDATION if key.endswith("validation_mean") else Role.TEST
         name, sizes = role.name.lower(), assignment.sizes[role]
         options = experiment.config.eval
-        metric = next((name for name in options.also if key.startswith(str(name))), options.metric)
+        metric = next((name for name in options.also if key.startswith(f"{name}_")), options.metric)
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.loaded.dataset.role,
@@ -69,6 +70,8 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
             f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
             "AUROC needs two classes in a split": metric == "auroc",
             "balanced accuracy needs two classes in a split": metric == "balanced_accuracy",
+            "F1 needs a label that is true or predicted": metric == "f1",
+            "R² needs targets that vary in a split": metric == "r2",
         }
         found = [cause for cause, holds in causes.items() if holds]
         reasons[key] = (
@@ -178,6 +181,7 @@ def _ranked(
         nothing = trees.zeros_like(trees.floats(trees.take(models, 0)))
         return lax.scan(include, nothing, jnp.arange(method.clients))[1]
 
-    best_first = jnp.argsort(-federation.axis.map(score, models, shared=(ranking,)))
+    scores = federation.axis.map(score, models, shared=(ranking,))
+    best_first = jnp.argsort(scores if metric in ERRORS else -scores)
     orders = jnp.stack([best_first, jnp.asarray(rng.permutation(method.clients)), best_first[::-1]])
     return dict(zip(["best_first", "random", "worst_first"], lax.map(curve, orders), strict=True))

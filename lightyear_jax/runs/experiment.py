@@ -21,7 +21,7 @@ from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import capacity, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
-from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
@@ -119,8 +119,8 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     graph = None
     if config.traits.uses_graph:
         graph = topology.draw(config.topology, clients, config.run.rounds, seed)
-    base = create_model(config, len(dataset.classes), dataset.x.shape[1:])
-    catalogue.check_output(base, len(dataset.classes), dataset.segmentation)
+    base = create_model(config, dataset)
+    catalogue.check_output(base, len(dataset.classes), dataset.task)
     model = _divided(config, base)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Role.TRAIN].astype(int)
@@ -128,8 +128,8 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         trainer = _trainer(config, model, sizes.mean(), capacities[Role.TRAIN])
         pipeline = _pipeline(config, model)
         for stage in (pipeline.attack, *pipeline.stages.values()):
-            trials.of_stage(stage, model, dataset.y.shape[1:])
-        trials.of_own_functions(trainer, config.eval, dataset.y.shape[1:])
+            trials.of_stage(stage, model, dataset.y)
+        trials.of_own_functions(trainer, config.eval, dataset.y)
         pipeline = pipeline.resolve(roster_of(config.traits, clients, len(attackers)))
     facts = RunFacts(
         trainer=trainer,
@@ -139,7 +139,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         capacities=capacities,
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
-        segmentation=dataset.segmentation,
+        task=dataset.task,
         budget=placement.largest_budget(config.compute, offered),
         rounds=config.run.rounds,
         eval_every=config.eval.every,
@@ -177,7 +177,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
     return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)
 
 
-def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
+def create_model(config: Config, dataset: Dataset) -> Model:
     projection = config.traits.input_projection
     if projection and config.model.name in catalogue.MODELS and config.model.part is not MLP:
         raise InputError(
@@ -185,7 +185,9 @@ def create_model(config: Config, classes: int, image: tuple[int, ...]) -> Model:
             "Use the mlp, or unset it."
         )
     device = (devices.on_cpu(config.compute), config.compute.precision)
-    source, options = config.model.part, config.model.options
+    source, classes, image = config.model.part, len(dataset.classes), dataset.x.shape[1:]
+    vocabulary = dataset.coding.get("vocabulary")
+    options = catalogue.with_vocabulary(source, config.model.options, vocabulary)
     return catalogue.create(source, options, classes, image, projection, *device)
 
 

@@ -10,6 +10,7 @@ import tomli_w
 from lightyear_jax import __version__
 from lightyear_jax.config import dotted
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import pixels
 from lightyear_jax.methods import Info
 from lightyear_jax.runs.experiment import Experiment
@@ -30,8 +31,8 @@ def as_toml(flat: dotted.DottedKeys) -> str:
 def description(experiment: Experiment) -> Record:
     """What identifies a run, and what using its models without the data needs."""
     dataset, (mean, std) = experiment.loaded.dataset, experiment.arrays.statistics
-    mixes = None
-    if not dataset.segmentation and experiment.method.clients <= _MOST_CLASS_MIXES:
+    mixes, scale = None, experiment.arrays.target_scale
+    if dataset.task is Task.CLASSIFICATION and experiment.method.clients <= _MOST_CLASS_MIXES:
         kinds, hands = int(dataset.y.max()) + 1, experiment.arrays.assignment.clients
         mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
     return {
@@ -45,6 +46,9 @@ def description(experiment: Experiment) -> Record:
         "mean": mean.tolist(),
         "std": std.tolist(),
         "class_mix": mixes,
+        "task": dataset.task,
+        "coding": dataset.coding,
+        "target_scale": None if scale is None else scale.tolist(),
     }
 
 

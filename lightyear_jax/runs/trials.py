@@ -13,6 +13,8 @@ from lightyear_jax.compute.samples import Samples
 from lightyear_jax.config.sections import EvalOptions
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, refusing
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.data.dataset import Rows
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import Own
 from lightyear_jax.models.adapter import Model
@@ -27,11 +29,12 @@ _HOOKS = (
 _NOT_TRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 
-def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[int, ...]) -> None:
+def of_own_functions(trainer: Trainer, scores: EvalOptions, labels: Rows) -> None:
     train, model = trainer.options, trainer.model
     rows = model.classes + 1  # so that a value for each class is not taken for one for each sample
-    logits = jax.ShapeDtypeStruct((rows, *label_shape, model.classes), jnp.float32)
-    y = jax.ShapeDtypeStruct((rows, *label_shape), jnp.int32)
+    y = _batch_like(labels, rows)
+    shape = (*y.shape, model.classes) if Task.of(y).picks_one_class else y.shape
+    logits = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def score(metric: Own, logits: jax.Array, y: jax.Array) -> object:
         samples = Samples(
@@ -51,7 +54,7 @@ def of_own_functions(trainer: Trainer, scores: EvalOptions, label_shape: tuple[i
             _traced("eval", metric, partial(score, metric), logits, y)
 
 
-def of_stage(stage: Stage, model: Model, label_shape: tuple[int, ...]) -> None:
+def of_stage(stage: Stage, model: Model, labels: Rows) -> None:
     base, name = Attack if isinstance(stage, Attack) else Stage, type(stage).__name__
     for hook, declared in inspect.getmembers(base, inspect.isfunction):
         if hook in _HOOKS:
@@ -62,11 +65,16 @@ def of_stage(stage: Stage, model: Model, label_shape: tuple[int, ...]) -> None:
                 )
     stage.check(model)
     if isinstance(stage, Attack) and stage.poisons_data:
-        x = jax.ShapeDtypeStruct((2, *model.input_shape), jnp.float32)
-        y = jax.ShapeDtypeStruct((2, *label_shape), jnp.int32)
+        x = jax.ShapeDtypeStruct((2, *model.input_shape), model.example.dtype)
+        y = _batch_like(labels, 2)
         poisoned = _traced("attack", name, lambda x, y: stage.poison(x, y, model.classes), x, y)
         with refusing(f"{name}.poison must return (x, y), shaped as they came."):
             chex.assert_trees_all_equal_shapes(jax.tree.leaves(poisoned), [x, y])
+
+
+def _batch_like(labels: Rows, rows: int) -> jax.ShapeDtypeStruct:
+    dtype = jnp.int32 if Task.of(labels).picks_one_class else labels.dtype
+    return jax.ShapeDtypeStruct((rows, *labels.shape[1:]), dtype)
 
 
 def _traced(key: str, name: object, fn: Callable[..., Any], *shapes: Any) -> Any:

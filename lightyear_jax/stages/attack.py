@@ -52,6 +52,7 @@ class Attack(Stage):
 
     Attributes:
       measure_name: the key under which `measure` is reported.
+      needs_classes: whether it has no meaning for multi-label data and regression.
 
     >>> class AllZeros(Attack):
     ...     def poison(self, x, y, classes):
@@ -64,6 +65,7 @@ class Attack(Stage):
 
     place: ClassVar[Place] = "attack"
     measure_name: ClassVar[str | None] = None
+    needs_classes: ClassVar[bool] = False
     forges: ClassVar[bool] = False
     tailors: ClassVar[bool] = False
     poisons_data: ClassVar[bool] = False

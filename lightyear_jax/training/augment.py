@@ -1,4 +1,4 @@
-"""Random flips, turns and shifts of a batch. A mask moves with its image."""
+"""Random flips, turns and shifts. A mask moves with its image, and a slice with its volume."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,8 @@ def augment(key: Array, x: Array, y: Array, names: Sequence[str]) -> tuple[Array
         return image
 
     keys = jax.random.split(key, len(x))
-    return jax.vmap(transform)(keys, x), jax.vmap(transform)(keys, y) if y.ndim > 1 else y
+    of_batch = jax.vmap(jax.vmap(transform, (None, 0)) if x.ndim == 5 else transform)
+    return of_batch(keys, x), of_batch(keys, y) if y.ndim > 2 else y
 
 
 def _flip(key: Array, image: Array) -> Array:

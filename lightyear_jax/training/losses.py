@@ -1,16 +1,24 @@
-"""Losses, one value an image, for class labels and for masks."""
+"""Losses, one value an image, for every task."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.host.plugins import Own
 from lightyear_jax.training.options import TrainOptions
+
+_OF_ERROR: dict[str, Callable[[Array], Array]] = {
+    "squared": jnp.square,
+    "absolute": jnp.abs,
+    "huber": optax.huber_loss,
+}
 
 
 def per_image(logits: Array, y: Array, class_weights: Array | None, options: TrainOptions) -> Array:
@@ -20,6 +28,8 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
     focal loss −w (1 − p)^γ log p, averaged over an image's pixels. Label smoothing by ε turns
     log p into (1 − ε) log p + ε mean_c log p_c. A pixel whose label is no class is ignored.
     """
+    if not Task.of(y).picks_one_class:
+        return _of_columns(outputs_for(logits, y), y, class_weights, options)
     if options.loss == "dice":
         return soft_dice_loss(logits, y)
     target = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
@@ -41,6 +51,27 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
     return losses + soft_dice_loss(logits, y) if options.loss == "cross_entropy_dice" else losses
 
 
+def outputs_for(logits: Array, y: Array) -> Array:
+    """Without the zero that a model puts before a sole output, where that is a quantity."""
+    return logits[:, -y.shape[1] :] if Task.of(y) is Task.REGRESSION else logits
+
+
+def _of_columns(outputs: Array, y: Array, weights: Array | None, options: TrainOptions) -> Array:
+    """The mean over labels, each a choice between no and yes, or over regression targets."""
+    if isinstance(options.loss, Own):
+        losses = per_sample(options.loss, "train.loss", outputs, y)
+    elif Task.of(y) is Task.REGRESSION:
+        losses = _OF_ERROR[options.loss](outputs - y)
+    else:
+        log_all = jax.nn.log_sigmoid(jnp.stack([-outputs, outputs], -1))
+        losses = _entropy(log_all, jnp.stack([~y, y], -1), options)
+    if weights is not None:
+        if losses.shape != y.shape:
+            raise InputError("train.class_weights needs a loss for each label. Give one.")
+        losses *= jnp.where(y, weights[None], 1)
+    return losses.reshape(len(y), -1).mean(1)
+
+
 def per_sample(own: Own, key: str, logits: Array, y: Array) -> Array:
     """A user's value for each image, or for each pixel. Ignored pixels then get the label 0."""
     shape = getattr(jax.eval_shape(own.function, logits, y), "shape", None)
@@ -49,7 +80,8 @@ def per_sample(own: Own, key: str, logits: Array, y: Array) -> Array:
             f"{key}: {own} gives the shape {shape} for labels of {y.shape}. Return a value for "
             "each sample, and leave the mean to us, as batches hold padding."
         )
-    labels = jnp.where(y < logits.shape[-1], y, 0) if shape == y.shape else y
+    has_ignored = shape == y.shape and Task.of(y).picks_one_class
+    labels = jnp.where(y < logits.shape[-1], y, 0) if has_ignored else y
     return jnp.asarray(own.function(logits, labels), logits.dtype)
 
 
@@ -77,5 +109,5 @@ def soft_dice_loss(logits: Array, y: Array) -> Array:
     """1 − (2 Σ p y + 1) / (Σ p + Σ y + 1) over an image's pixels, averaged over its foregrounds."""
     target = jax.nn.one_hot(y, logits.shape[-1])
     p = jnp.where(target.any(-1, keepdims=True), jax.nn.softmax(logits), 0)[..., 1:]
-    target = target[..., 1:]
-    return 1 - ((2 * (p * target).sum((1, 2)) + 1) / ((p + target).sum((1, 2)) + 1)).mean(-1)
+    target, pixels = target[..., 1:], range(1, y.ndim)
+    return 1 - ((2 * (p * target).sum(pixels) + 1) / ((p + target).sum(pixels) + 1)).mean(-1)

@@ -12,11 +12,12 @@ from jax import Array
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import Own
-from lightyear_jax.training.losses import per_sample
+from lightyear_jax.training.losses import outputs_for, per_sample
 
-Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc"] | Own
+Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc", "f1", "mae", "rmse", "r2"] | Own
 Predict = Callable[[Array], Array]
 """Standardised images -> logits."""
 
@@ -38,7 +39,7 @@ def tally(names: Sequence[Metric], predict: Predict, samples: Samples) -> Tally:
     """What each row brings to the scores `names`, from one pass of the model."""
 
     def evaluate(x: Array, y: Array) -> Tally:
-        logits = predict(x)
+        logits, y = samples.in_own_units(outputs_for(predict(x), y)), samples.in_own_units(y)
         broken = ~jnp.isfinite(logits).reshape(len(x), -1).all(1)
         return Tally([_parts(name)[0](logits, y) for name in names], broken)
 
@@ -77,11 +78,15 @@ def _parts(metric: Metric) -> tuple[Callable[..., Any], Callable[..., Array]]:
 
     def of_images(logits: Array, y: Array) -> Array:
         values = per_sample(metric, "eval", logits, y).reshape(len(y), -1)
+        if not Task.of(y).picks_one_class:
+            return values.mean(1)
         counted = _counted(logits, y)
         return jnp.where(counted, values, 0).sum(1) / counted.sum(1)
 
     def of_split(logits: Array, samples: Samples) -> Array:
-        value = metric.function(logits, samples.y.astype(jnp.int32), samples.real)
+        value = metric.function(
+            logits, samples.in_own_units(samples.targets(samples.y)), samples.real
+        )
         if jnp.ndim(value):
             raise InputError(f"eval: {metric} takes a whole split, so it must return one number.")
         return jnp.where(samples.size > 0, value, jnp.nan)
@@ -97,6 +102,8 @@ def _counted(logits: Array, y: Array) -> Array:
 
 
 def _accuracy(logits: Array, y: Array) -> Array:
+    if Task.of(y) is Task.MULTILABEL:
+        return ((logits > 0) == y).mean(1)
     return (logits.argmax(-1) == y).reshape(len(y), -1).sum(1) / _counted(logits, y).sum(1)
 
 
@@ -105,8 +112,8 @@ def _dice(logits: Array, y: Array) -> Array:
     classes = logits.shape[-1]
     predicted = jnp.where(y < classes, logits.argmax(-1), 0)
     given, true = (jax.nn.one_hot(a, classes)[..., 1:] for a in (predicted, y))
-    area = (given + true).sum((1, 2))
-    dice = 2 * (given * true).sum((1, 2)) / jnp.maximum(area, 1)
+    area = (given + true).sum(range(1, y.ndim))
+    dice = 2 * (given * true).sum(range(1, y.ndim)) / jnp.maximum(area, 1)
     present = (area > 0).sum(-1)
     nothing = jnp.where(_counted(logits, y).any(1), 1, jnp.nan)
     return jnp.where(present > 0, dice.sum(-1) / jnp.maximum(present, 1), nothing)
@@ -117,42 +124,76 @@ def _mean(values: Array, samples: Samples) -> Array:
     return samples.total(jnp.where(scored, values, 0)) / samples.total(scored)
 
 
-def _hits_by_class(logits: Array, y: Array) -> Array:
-    true = jax.nn.one_hot(y.reshape(len(y), -1), logits.shape[-1])
-    hit = (logits.argmax(-1) == y).reshape(len(y), -1, 1)
-    return jnp.stack([(true * hit).sum(1), true.sum(1)], axis=1)
+def _counts_by_class(logits: Array, y: Array) -> Array:
+    """[images, 3, classes]: how often each is rightly predicted, true, and predicted."""
+    if Task.of(y) is Task.MULTILABEL:
+        return jnp.stack([(logits > 0) & y, y, logits > 0], axis=1).astype(jnp.float32)
+    true, given = (
+        jax.nn.one_hot(a.reshape(len(y), -1), logits.shape[-1]) for a in (y, logits.argmax(-1))
+    )
+    given *= _counted(logits, y)[..., None]
+    return jnp.stack([(true * given).sum(1), true.sum(1), given.sum(1)], axis=1)
+
+
+def _mean_f1(values: Array, samples: Samples) -> Array:
+    """Over the classes that are true or predicted anywhere in the split."""
+    hits, true, given = samples.total(values)
+    return jnp.nanmean(2 * hits / (true + given))
 
 
 def _mean_recall(values: Array, samples: Samples) -> Array:
     """With one class there is nothing to balance, and a constant answer would score 1."""
-    hits, counts = samples.total(values)
+    hits, counts, _ = samples.total(values)
     return jnp.where(jnp.count_nonzero(counts) > 1, jnp.nanmean(hits / counts), jnp.nan)
 
 
 def _auroc(odds: Array, samples: Samples) -> Array:
     """The mean, over the classes present, of P(a member outranks a non-member). Ties count half."""
 
-    def one_against_rest(label: Array, scores: Array) -> Array:
-        member = samples.real & (samples.y == label)
+    def one_against_rest(is_labelled: Array, scores: Array) -> Array:
+        member = samples.real & is_labelled
         other = samples.real & ~member
         ranked = jnp.sort(jnp.where(other, scores, jnp.inf))
         below = sum(jnp.searchsorted(ranked, scores, side=side) for side in ("left", "right"))
         return jnp.where(member, below / (2 * other.sum()), 0).sum() / member.sum()
 
-    return jnp.nanmean(jax.vmap(one_against_rest)(jnp.arange(odds.shape[1]), odds.T))
+    y = samples.y
+    flags = y if Task.of(y) is Task.MULTILABEL else jax.nn.one_hot(y, odds.shape[1], dtype=bool)
+    return jnp.nanmean(jax.vmap(one_against_rest)(flags.T, odds.T))
 
 
 def _log_odds(logits: Array, y: Array) -> Array:
     """log(p / (1 − p)), which ranks as p does but does not round confident samples into ties."""
+    if Task.of(y) is Task.MULTILABEL:
+        return logits
     top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
     rest = jax.nn.logsumexp(jnp.where(top, -jnp.inf, logits), -1, keepdims=True)
     log_p = jax.nn.log_softmax(logits)
     return jnp.where(top, logits - rest, log_p - jnp.log1p(-jnp.exp(log_p)))
 
 
-_METRICS = {
+def _mae(errors: Array, samples: Samples) -> Array:
+    return (samples.total(jnp.abs(errors)) / samples.size).mean()
+
+
+def _rmse(errors: Array, samples: Samples) -> Array:
+    return jnp.sqrt(samples.total(errors**2) / samples.size).mean()
+
+
+def _r2(errors: Array, samples: Samples) -> Array:
+    """1 − Σ error² / Σ (y − ȳ)², averaged over the targets that vary in the split."""
+    y = samples.y - samples.y[:1]  # so that equal targets cancel exactly
+    variation = samples.total((y - samples.total(y)[None] / samples.size) ** 2)
+    return jnp.nanmean(1 - samples.total(errors**2) / jnp.where(variation > 0, variation, jnp.nan))
+
+
+_METRICS: dict[str, tuple[Callable[..., Any], Callable[..., Array]]] = {
     "accuracy": (_accuracy, _mean),
     "dice": (_dice, _mean),
-    "balanced_accuracy": (_hits_by_class, _mean_recall),
+    "balanced_accuracy": (_counts_by_class, _mean_recall),
     "auroc": (_log_odds, _auroc),
+    "f1": (_counts_by_class, _mean_f1),
+    "mae": (jnp.subtract, _mae),
+    "rmse": (jnp.subtract, _rmse),
+    "r2": (jnp.subtract, _r2),
 }

@@ -7,7 +7,9 @@ from lightyear_jax.host.plugins import Own
 from lightyear_jax.training import optimizers
 
 Augmentation = Literal["flip", "vflip", "rotate", "crop"]
-Loss = Literal["cross_entropy", "focal", "dice", "cross_entropy_dice"]
+Loss = Literal[
+    "cross_entropy", "focal", "dice", "cross_entropy_dice", "squared", "absolute", "huber"
+]
 
 
 class TrainOptions(Options):
@@ -23,7 +25,9 @@ class TrainOptions(Options):
     clip_norm: float | None = option(None, "largest norm of a gradient", traced=True, gt=0)
     batch_size: int = option(32, "samples a step", ge=1, le=65_536)
     epochs: int = option(1, "passes over a client's data each round", ge=1, le=1_000_000)
-    loss: Loss | Own = option("cross_entropy", "the dice losses are for segmentation")
+    loss: Loss | Own = option(
+        "cross_entropy", "dice is for masks; squared is the default of regression"
+    )
     focal_exponent: float = option(2.0, "exponent of the focal loss", ge=0)
     class_weights: Literal["none", "balanced"] | tuple[float, ...] = option(
         "none", "balanced inverts each client's training frequencies", ge=0
@@ -54,7 +58,7 @@ class TrainOptions(Options):
         used = {
             "momentum": "momentum" in optimizers.defaults(self.optimizer),
             "focal_exponent": self.loss == "focal",
-            "label_smoothing": self.loss != "dice" and not isinstance(self.loss, Own),
+            "label_smoothing": self.loss in ("cross_entropy", "focal", "cross_entropy_dice"),
             "lr": has_rate and not isinstance(self.schedule, Own),
             **dict.fromkeys(["lr_decay", "schedule", "warmup"], has_rate),
             **dict.fromkeys(["step_rounds", "step_factor"], has_rate and self.schedule == "step"),

@@ -53,7 +53,7 @@ def rest_of(
     model: Model, options: TrainOptions, size: float, capacity: int
 ) -> AfterFirstLayer | None:
     """The model after its first layer, if clients of `size` images, padded to `capacity`, gain."""
-    if model.frozen or not is_exact(options):
+    if model.frozen or model.takes_tokens or not is_exact(options):
         return None
     if (rest := _cut(model.whole, options.batch_size)) is None:
         return None

@@ -206,9 +206,9 @@ class Trainer(struct.PyTreeNode):
         key, x, y, share, class_weights = batch
         weights = trees.merge(params, like["params"])
         if self.options.precision == "bfloat16":
-            x = x.astype(jnp.bfloat16)
+            x = x.astype(jnp.bfloat16) if jnp.issubdtype(x.dtype, jnp.floating) else x
             weights = jax.tree.map(
-                lambda old, new: old if new is None else new.astype(x.dtype), weights, params
+                lambda old, new: old if new is None else new.astype(jnp.bfloat16), weights, params
             )
         logits, updated = self.model.train({**buffers, "params": weights}, x, key)
         values = losses.per_image(logits, y, class_weights, self.options)

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import MAX_CLASSES, ROLE_NAMES, SHRINK, Dataset, Role, Rows, encode
+from lightyear_jax.data.dataset import ROLE_NAMES, SHRINK, Dataset, Role, Rows, encode
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.readers import array_keys, columns, masks
+from lightyear_jax.data.readers import array_keys, columns, masks, targets
 from lightyear_jax.host import files, machine
 
 _PLAIN = DataOptions()
 _ABSENT = ["", "None", "nan"]
-_VOLUMES = "Volumes are not supported: give their slices as images, with each one's patient."
 
 
 def read_npz(path: Path, options: DataOptions = _PLAIN) -> Dataset:
@@ -48,19 +47,24 @@ def from_arrays(arrays: Mapping[str, Any], origin: str, options: DataOptions = _
     keys, parts = array_keys.understand(arrays, origin), {}
     for role, (x_key, y_key) in sorted(keys.pairs.items()):
         x, y = _array(arrays, x_key, origin), _array(arrays, y_key, origin)
-        x = as_images(x, f"{x_key} of {origin}", options.axes)
+        has_masks = x.ndim == 4 and x.shape == y.shape and min(x.shape[1:]) > 1
+        x = as_images(
+            x,
+            f"{x_key} of {origin}",
+            options.axes or ("dhw" if has_masks and x.shape[3] > 4 else None),
+        )
         parts[role] = x, _labels(y, x, f"{y_key} of {origin}")
-    kinds = {(x.shape[1:], x.dtype.name, y.ndim) for x, y in parts.values()}
+    kinds = {(x.shape[1:], x.dtype.name, y.shape[1:]) for x, y in parts.values()}
     if len(kinds) > 1:
         raise InputError(f"The splits of {origin} differ in shape or type: {kinds}. Match them.")
     _check_scales({keys.pairs[role][0]: x for role, (x, _) in parts.items()}, origin)
     x, y = (np.concatenate(column) for column in zip(*parts.values(), strict=True))
     roles = np.concatenate([np.full(len(part[0]), role, np.int8) for role, part in parts.items()])
-    if y.ndim == 3:
+    if y.ndim > 2:
         each = [masks.Mask.of(f"row {row}", mask) for row, mask in enumerate(y)]
         y, classes = masks.encode(each, options, origin)
     else:
-        y, classes = _classes(y, origin, options)
+        y, classes = targets.of_array(y, options, origin)
     training = len(parts[Role.TRAIN][0])
     facts = _facts(arrays, keys, training, origin)
     if "split" in facts:
@@ -70,23 +74,27 @@ def from_arrays(arrays: Mapping[str, Any], origin: str, options: DataOptions = _
 
 
 def as_images(x: Rows, origin: str, axes: str | None = None) -> Rows:
-    """[images, height, width, channels] of uint8, uint16 or float32."""
-    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or not x.size:
+    """[images, height, width, channels], or volumes with a depth, of uint8, uint16 or float32."""
+    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4, 5) or not x.size:
         raise InputError(
             f"{origin} has shape {x.shape} and type {x.dtype}. "
-            "Give numbers of shape [images, height, width] or [images, height, width, channels]."
-            + f" {_VOLUMES}"
-            * (x.ndim == 5)
+            "Give numbers of shape [images, height, width] or [images, height, width, channels]; "
+            "volumes have a depth before the height."
         )
-    if x.ndim == 4 and (axes or _axes(x.shape, origin)) == "chw":
-        x = np.moveaxis(x, 1, 3)
-    x = x[:, None, None] if x.ndim == 2 else x[..., None] if x.ndim == 3 else x
+    if x.ndim == 5:
+        axes = axes or ("chw" if x.shape[1] <= 4 < x.shape[4] else "hwc")
+    elif x.ndim == 4:
+        axes = axes or _axes(x.shape, origin)
+    if x.ndim > 3 and axes == "chw":
+        x = np.moveaxis(x, 1, -1)
+    has_channels = x.ndim == 5 or (x.ndim == 4 and axes != "dhw")
+    x = x[:, None, None] if x.ndim == 2 else x if has_channels else x[..., None]
     if x.dtype.kind != "f" and x.min() >= 0 and x.max() < 2**16:
         wide = x.dtype == np.uint16 or x.max() > 255
         return x.astype(np.uint16 if wide else np.uint8, copy=False)
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(x).all(axis=(1, 2, 3))).all():
+    if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
         raise InputError(
             f"Row {finite.argmin()} of {origin} has a NaN or infinite pixel. Mend or remove it."
         )
@@ -109,10 +117,12 @@ def _axes(shape: tuple[int, ...], origin: str) -> str:
             warn(f"{origin}, {shape}, is read as channels first. If not, set data.axes = hwc.")
         return "chw"
     if middle == last or last > 16:
-        raise InputError(
-            f"{origin} has shape {shape}, which looks like volumes. {_VOLUMES} If they are images "
-            "of many channels, set data.axes to hwc (channels last) or chw (channels first)."
-        )
+        if not first == middle == last:
+            warn(
+                f"{origin}, {shape}, is read as volumes. Set data.axes to dhw if they are; for "
+                "images of many channels, to hwc (channels last) or chw (channels first)."
+            )
+        return "dhw"
     return "hwc"
 
 
@@ -124,30 +134,27 @@ def _check_scales(splits: Mapping[str, Rows], origin: str) -> None:
 
 
 def _labels(y: Rows, x: Rows, origin: str) -> Rows:
-    y = y[..., 0] if y.ndim in (2, 4) and y.shape[-1] == 1 else y
-    y = y[:, 0] if y.ndim == 4 and y.shape[1] == 1 else y
-    if y.shape not in (x.shape[:1], x.shape[:3]):
+    y = y[..., 0] if y.ndim in (2, x.ndim) and y.shape[-1] == 1 else y
+    y = y[:, 0] if y.ndim == x.ndim and y.shape[1] == 1 else y
+    if y.shape != x.shape[:-1] and not (y.ndim < 3 and y.shape[:1] == x.shape[:1] and y.size):
         raise InputError(
             f"{origin} has shape {y.shape}. Give one label an image, {x.shape[:1]}, or one mask "
-            f"an image, {x.shape[:3]}.{_advice(y) if y.shape[:1] == x.shape[:1] else ''}"
+            f"an image, {x.shape[:-1]}.{_advice(y)}"
         )
     if y.dtype.kind in "buif":
         absent = ~np.isfinite(y).reshape(len(y), -1).all(axis=1)
     else:
-        absent = np.isin(y := _text(y), _ABSENT)
+        absent = np.isin(y := _text(y), _ABSENT).reshape(len(y), -1).any(axis=1)
     if absent.any():
         raise InputError(f"Row {absent.argmax()} of {origin} has no label. Mend or remove it.")
-    if y.ndim == 3 and y.dtype.kind == "U":
+    if y.ndim > 2 and y.dtype.kind == "U":
         raise InputError(f"{origin} holds text. Give masks of numbers.")
     return y.astype(np.uint8) if y.dtype == bool else y
 
 
 def _advice(y: Rows) -> str:
-    if y.dtype.kind not in "buif" or not np.isin(y, (0, 1)).all():
-        return ""
-    if np.all(y.sum(-1) == 1):
-        return " For one-hot labels, take their argmax."
-    return " Multi-label targets are not supported: choose one column as the label." * (y.ndim == 2)
+    is_one_hot = y.ndim > 2 and y.dtype.kind in "buif" and np.all(y.sum(-1) == 1)
+    return " For one-hot masks, take their argmax." if is_one_hot else ""
 
 
 def _text(values: Rows) -> Rows:
@@ -156,27 +163,6 @@ def _text(values: Rows) -> Rows:
         each = [decode(v) if isinstance(v, bytes) else str(v) for v in values.ravel()]
         values = np.reshape(each, values.shape)
     return np.char.strip(values.astype(str))
-
-
-def _classes(y: Rows, origin: str, options: DataOptions) -> tuple[Rows, tuple[str, ...]]:
-    if y.dtype.kind not in "uif":
-        return encode(y)
-    if (wrong := (y < 0) | (y >= MAX_CLASSES) | (y != np.floor(y))).any():
-        raise InputError(
-            f"Row {wrong.argmax()} of {origin} has the label {y[wrong.argmax()]}. "
-            f"Give whole numbers from 0 to {MAX_CLASSES - 1:,}, or text."
-        )
-    y = y.astype(np.int32)
-    absent, last = np.flatnonzero(np.bincount(y) == 0).tolist(), int(y.max())
-    first = int(absent == [0])
-    if absent and not options.classes:
-        warn(
-            f"The labels of {origin} start at 1, so logit k stands for the label k + 1."
-            if first
-            else f"No image of {origin} has the label {absent[0]}, yet the model gets a logit for "
-            f"each of 0 to {last}. To choose the classes, list them as data.classes."
-        )
-    return y - first, tuple(map(str, range(first, last + 1)))
 
 
 def _facts(

@@ -16,7 +16,7 @@ from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import machine
 
 _ARRAYS = ("x", "y", "role", "site", "patient")
-_LAYOUT = 2  # raise it whenever decoding changes
+_LAYOUT = 3  # raise it whenever decoding changes
 
 
 def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) -> Dataset:
@@ -49,7 +49,8 @@ def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) 
 def _read(folder: Path) -> Dataset:
     index = json.loads((folder / "index.json").read_text())
     arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in index["arrays"]}
-    dataset = Dataset(classes=tuple(index["classes"]), sites=tuple(index["sites"]), **arrays)
+    classes, sites = tuple(index["classes"]), tuple(index["sites"])
+    dataset = Dataset(classes=classes, sites=sites, coding=index["coding"], **arrays)
     vars(dataset)["digest"] = index["digest"]  # hashing again would read every pixel
     if (folder / "strata.npy").exists():  # and finding these again would read every mask
         vars(dataset)["strata"] = np.load(folder / "strata.npy")
@@ -65,7 +66,7 @@ def _write(folder: Path, dataset: Dataset, notes: list[str]) -> None:
         names = [name for name in _ARRAYS if getattr(dataset, name) is not None]
         for name in [*names, "strata"]:
             np.save(partial / f"{name}.npy", getattr(dataset, name))
-        index = {key: getattr(dataset, key) for key in ("classes", "sites", "digest")}
+        index = {key: getattr(dataset, key) for key in ("classes", "sites", "coding", "digest")}
         (partial / "index.json").write_text(
             json.dumps({**index, "arrays": names, "warnings": notes})
         )

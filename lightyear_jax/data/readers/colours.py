@@ -35,6 +35,11 @@ def name(value: float) -> str:
     return f"#{int(value) - _OFFSET:06x}" if value >= _OFFSET else f"{value:.10g}"
 
 
+def value_of(name: str) -> float:
+    """Undo `name`."""
+    return _OFFSET + int(name[1:], 16) if name.startswith("#") else float(name)
+
+
 def as_toml(values: Rows) -> str:
     return json.dumps([name(value) if value >= _OFFSET else int(value) for value in values])
 
@@ -42,7 +47,7 @@ def as_toml(values: Rows) -> str:
 def parse(written: Sequence[float | str] | None, key: str) -> Rows:
     """The values of numbers, and of colours such as "#ff0000" or "red"."""
 
-    def value_of(item: float | str) -> float:
+    def parsed(item: float | str) -> float:
         if not isinstance(item, str):
             return item
         try:
@@ -52,7 +57,7 @@ def parse(written: Sequence[float | str] | None, key: str) -> Rows:
                 f'{key}: {item!r} is no value of a mask. Give a number, or a colour as "#ff0000".'
             ) from None
 
-    values = np.array([value_of(item) for item in written or ()], float)
+    values = np.array([parsed(item) for item in written or ()], float)
     if len(set(values)) < len(values):
         raise InputError(f"{key} lists a value twice. List each once.")
     return values

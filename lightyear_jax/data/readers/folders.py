@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data.dataset import ROLE_NAMES, Role, natural_order
-from lightyear_jax.data.readers import mask_layouts
+from lightyear_jax.data.readers import mask_layouts, media
 from lightyear_jax.data.readers.image_files import Entry
 from lightyear_jax.data.readers.pictures import SUFFIXES
 
@@ -17,7 +17,7 @@ _DEEPEST = 40
 
 
 def entries(root: Path) -> list[Entry]:
-    files = _images_under(root)
+    files = images_under(root)
     found = []
     for image, mask, folders in mask_layouts.pairs(root, files):
         levels, role = _without_split(folders)
@@ -31,25 +31,32 @@ def entries(root: Path) -> list[Entry]:
     return found
 
 
-def _images_under(root: Path) -> list[Path]:
+def images_under(root: Path) -> list[Path]:
+    """Pictures, and scans too unless they are the fewer, or have been saved as pictures."""
+
     def visible(name: str) -> bool:
         return not name.startswith(".") and name.lower() not in _CLUTTER
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Mend or remove it.")
 
-    images, others = [], []
+    images, scans, others = [], [], []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         _check_descent(root, Path(folder))
         subfolders[:] = filter(visible, subfolders)
         for path in (Path(folder, name) for name in names if visible(name)):
             if path.suffix.lower() in SUFFIXES:
                 images.append(path)
-            elif path.parent != root:
-                others.append(path)
+            else:
+                (scans if media.is_scan(path) else others).append(path)
+    exported = {path.with_suffix("") for path in images}
+    wanted = [scan for scan in scans if scan.with_name(media.stem_of(scan)) not in exported]
+    images += wanted if len(wanted) >= len(images) else []
     if not images:
-        raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)}). {_LAYOUTS}")
-    if others:
+        raise InputError(f"{root} holds no images ({', '.join(media.SUFFIXES)}). {_LAYOUTS}")
+    if unused := sorted(set(scans) - set(images)):
+        warn(f"{len(unused)} scans, such as {unused[0]}, are unused, as pictures lie beside them.")
+    if others := [path for path in others if path.parent != root]:
         warn(f"{len(others)} files under {root} are unused, being no images, such as {others[0]}.")
     return sorted(images, key=lambda path: natural_order(path.as_posix()))
 

@@ -1,17 +1,17 @@
 """CSV manifests as people save them. ISIC19's and Camelyon17's tables are two of them."""
 
-import contextlib
-import itertools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data.dataset import ROLE_NAMES, Role, encode
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import columns as names
+from lightyear_jax.data.readers import sheets, targets
 from lightyear_jax.data.readers.image_files import Entry
-from lightyear_jax.data.readers.pictures import SUFFIXES
-from lightyear_jax.host import files, tables
+from lightyear_jax.data.readers.media import SUFFIXES, suffix_of
+from lightyear_jax.host import tables
+from lightyear_jax.host.tables import Table
 
 # Each column's headers, best first, without case, spaces or punctuation.
 _HEADERS = {
@@ -23,20 +23,15 @@ _HEADERS = {
     "split": ("split", "fold"),
 }
 _CAMELYON = {"patient", "node", "xcoord", "ycoord", "tumor", "center"}
-_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _ISIC_FOLDERS = ("ISIC_2019_Training_Input_preprocessed", "ISIC_2019_Training_Input")
 _LIGHTYEARS = ("p2pfl_metadata.csv", "fl_metadata.csv")  # its authors add them to the downloads
-_MOST_TITLE_ROWS = 50
-
-Table = list[tuple[int, list[str]]]
 
 
-def find(folder: Path) -> Path | None:
+def find(folder: Path, options: DataOptions) -> Path | None:
     """The manifest in `folder`, if it has one."""
     files = sorted(file for file in folder.iterdir() if file.suffix.lower() == ".csv")
     files = [file for file in (*files, folder / "train_test_split") if file.is_file()]
-    found = [file for file in files if _table(file)]
+    found = [file for file in files if table_of(file, options)]
     found = [file for file in found if file.name in _LIGHTYEARS] or found
     if len(found) > 1:
         raise InputError(f"{folder} holds {len(found)} manifests. Name one as data.source.")
@@ -50,13 +45,7 @@ def find(folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def entries(path: Path) -> list[Entry]:
-    table = _table(path)
-    if table is None:
-        raise InputError(
-            f"{path} has no header row with a path column, and a label or mask column. "
-            "Name them so; site, patient and split are optional."
-        )
+def entries(path: Path, table: Table, options: DataOptions) -> list[Entry]:
     if len(table) == 1:
         raise InputError(f"{path} lists no images. Add a row for each.")
     header = [names.bare(name) for name in table[0][1]]
@@ -69,59 +58,67 @@ def entries(path: Path) -> list[Entry]:
         if straddling := next(_straddling(found), None):
             warn(f"{straddling}, so test scores include patients that were trained on.")
         return found
-    found = [_entry(path.parent, *row) for row in _rows(path, table, _columns(path, table))]
+    columns, labels = _columns(path, table, options)
+    is_list = len(labels) == 1 and (
+        options.task == "multilabel" or targets.lists_labels(_cells(table, columns["label"]))
+    )
+    found = []
+    for (place, row), (_, cells) in zip(
+        _rows(path, table, columns, is_list), table[1:], strict=True
+    ):
+        own = tuple((table[0][1][at], cells[at] if at < len(cells) else "") for at in labels)
+        found.append(_entry(path.parent, place, row, own))
     for straddling in _straddling(found):
         raise InputError(
             f"{straddling}. Keep each patient in one split, or remove the split column."
         )
-    listed: dict[Path, Entry] = {}
+    listed: dict[object, Entry] = {}
     for entry in found:
         if (first := listed.setdefault(entry.image, entry)) is not entry:
             raise InputError(f"{entry.place} repeats the image of {first.place}. Keep one row.")
     return found
 
 
-def _table(path: Path) -> Table | None:
-    """The numbered rows from the header on, under the delimiter that gives a header."""
-    text = files.read_text(path)
-    for delimiter in ",;\t|":
-        rows, header = tables.rows(text, delimiter, path), None
-        with contextlib.suppress(InputError):
-            first = itertools.islice(rows, _MOST_TITLE_ROWS + 1)
-            header = next((row for row in first if _is_header(row[1])), None)
-        if header:
-            return [header, *rows]
-    return None
+def table_of(path: Path, options: DataOptions) -> Table | None:
+    """None unless the file is a manifest."""
+    given = map(names.bare, options.columns.get("label", ()))
+    labels = {*_HEADERS["label"], *_HEADERS["mask"], *given}
 
+    def is_header(cells: list[str]) -> bool:
+        found = set(map(names.bare, cells))
+        return found >= _CAMELYON or bool(found & set(_HEADERS["path"]) and found & labels)
 
-def _is_header(cells: list[str]) -> bool:
-    found = set(map(names.bare, cells))
-    targets = (*_HEADERS["label"], *_HEADERS["mask"])
-    return found >= _CAMELYON or not (
-        found.isdisjoint(_HEADERS["path"]) or found.isdisjoint(targets)
-    )
+    return tables.under_header(path, is_header)
 
 
 def _cells(table: Table, column: int) -> list[str]:
     return [cells[column] if column < len(cells) else "" for _, cells in table[1:]]
 
 
-def _columns(path: Path, table: Table) -> dict[str, int]:
+def _columns(path: Path, table: Table, options: DataOptions) -> tuple[dict[str, int], list[int]]:
+    """The place of each column that is used, and the places of all the labels."""
     written = table[0][1]
-    header, columns = [names.bare(name) for name in written], {}
+    given = {
+        fact: [written.index(sheets.named(n, written, path, f"data.{fact}_column")) for n in listed]
+        for fact, listed in options.columns.items()
+    }
+    header, columns = [names.bare(name) for name in written], {k: v[0] for k, v in given.items()}
     for column, spellings in _HEADERS.items():
+        if column in given or (column == "mask" and "label" in given):
+            continue
         if name := next((name for name in spellings if name in header), None):
             if header.count(name) > 1:
                 raise InputError(f"{path} has two columns called {name}. Keep one.")
             columns[column] = header.index(name)
     if "label" in columns and "mask" in columns:
         raise InputError(f"{path} has both labels and masks. Keep the column of the task you mean.")
+    labels = given.get("label", [columns["label"]] if "label" in columns else [])
     unread = []
     for at, name in enumerate(written):
         fact, cells = names.fact_of(name), set(_cells(table, at))
-        if at in columns.values() or (fact in columns and fact != "site"):
+        if at in (*columns.values(), *labels) or (fact in columns and fact != "site"):
             continue
-        fits = names.are_splits(cells) if fact == "split" else not any(map(_is_blank, cells))
+        fits = names.are_splits(cells) if fact == "split" else not any(map(sheets.is_blank, cells))
         if fact and fits and fact not in columns:
             columns[fact] = at
         elif names.looks_meant(name) or (names.are_splits(cells) and "split" not in columns):
@@ -133,31 +130,24 @@ def _columns(path: Path, table: Table) -> dict[str, int]:
             f"Columns of {path} that are not used: {', '.join(unread)}. If one is the "
             f"{' or '.join(lacking)}, name it so, and fill it in every row."
         )
-    return columns
-
-
-def _is_blank(cell: str) -> bool:
-    return cell.lower() in _BLANKS or bool(_SPREADSHEET_ERROR.fullmatch(cell))
+    return columns, labels
 
 
 def _rows(
-    path: Path, table: Table, columns: dict[str, int]
+    path: Path, table: Table, columns: dict[str, int], lists_labels: bool = False
 ) -> Iterator[tuple[str, dict[str, str]]]:
     (_, header), *rows = table
     meant = {(name, "-") for name, at in columns.items() if "+" in _cells(table, at)}
+    meant |= {("label", "")} if lists_labels else set()
     if "site" in columns and "NA" in _cells(table, columns["site"]):
         meant.add(("site", "NA"))
         warn(f"{path}: NA is read as a site's name. If it marks unknown sites, remove its rows.")
     for line, cells in rows:
         place = f"{path}, row {line}"
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{place} has {len(cells)} cells under {len(header)} headers. "
-                "Put quotes around a cell that holds the delimiter."
-            )
+        sheets.check_width(place, cells, header)
         row = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
         for name, cell in row.items():
-            if _is_blank(cell) and (name, cell) not in meant:
+            if sheets.is_blank(cell) and (name, cell) not in meant:
                 raise InputError(
                     f"{place}: the {name} is empty ({cell!r}). Fill it, or remove the row."
                 )
@@ -171,15 +161,17 @@ def _role(place: str, row: dict[str, str]) -> Role:
     return ROLE_NAMES[split]
 
 
-def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
+def _entry(
+    folder: Path, place: str, row: dict[str, str], labels: tuple[tuple[str, str], ...]
+) -> Entry:
     mask = _file(folder, row["mask"]) if "mask" in row else None
     facts = (row.get("site"), row.get("patient"), _role(place, row))
-    return Entry(_file(folder, row["path"]), place, row.get("label"), mask, *facts)
+    return Entry(_file(folder, row["path"]), place, None, mask, *facts, labels)
 
 
 def _file(folder: Path, written: str) -> Path:
     path = folder / Path(written.replace("\\", "/")).expanduser()
-    if path.suffix.lower() in SUFFIXES:
+    if suffix_of(path) in SUFFIXES:
         return path
     stems = [path, *(folder / images / written for images in _ISIC_FOLDERS)]
     candidates = (Path(f"{stem}{suffix}") for stem in stems for suffix in SUFFIXES)

@@ -1,7 +1,8 @@
 """What a mask's file means, whether it is 1-bit, grey, a palette, RGB or alpha alone."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,7 @@ from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import colours
 from lightyear_jax.data.readers.masks import Mask
+from lightyear_jax.data.readers.targets import Targets
 
 
 class MaskFile(NamedTuple):
@@ -58,6 +60,34 @@ def settle(files: Sequence[MaskFile], options: DataOptions) -> list[Mask]:
             for mask, alpha in zip(masks, opacities, strict=True)
         ]
     return masks
+
+
+def appearance(
+    files: Sequence[MaskFile], masks: Sequence[Mask], labels: Targets, options: DataOptions
+) -> dict[str, Any]:
+    """What drawing a mask like these needs, beside the classes' names."""
+    found: dict[str, Any] = {}
+    if options.mask_threshold is not None:
+        counts = [Counter[float](), Counter[float]()]
+        for mask, codes in zip(masks[:100], labels[0], strict=False):
+            for code, count in enumerate(counts):
+                values, times = np.unique(
+                    mask.values[mask.places[codes == code]], return_counts=True
+                )
+                count.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+        commonest = (
+            max(count, key=count.__getitem__, default=255 * bool(code))
+            for code, count in enumerate(counts)
+        )
+        found["mask_values"] = list(map(colours.name, commonest))
+    if _keeps_indices(files, options):
+        found["palette"] = {
+            colours.name(index): colours.name(colour)
+            for file in files
+            if file.palette is not None
+            for index, colour in zip(file.mask.values, file.palette, strict=True)
+        }
+    return found
 
 
 def _painted(rgba: Rows) -> Rows:

@@ -1,5 +1,6 @@
 """Telling masks from images in a folder, and pairing them."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data.dataset import ROLE_NAMES
-from lightyear_jax.data.readers import pictures
+from lightyear_jax.data.readers import media, pictures
 from lightyear_jax.data.readers.image_files import Entry
 
 _IMAGE = "images?|imgs?"
@@ -29,7 +30,7 @@ class _File(NamedTuple):
 
 def pairs(root: Path, paths: Sequence[Path]) -> list[tuple[Path, Path, tuple[str, ...]]]:
     """Each image, its mask, and the folders that name its site and split. Empty without masks."""
-    for way in (_by_folder, _by_ending, _by_format):
+    for way in (_by_decathlon, _by_folder, _by_ending, _by_format):
         files = way(root, paths)
         if any(file.is_mask for file in files):
             return _paired(files)
@@ -44,7 +45,7 @@ def warn_of_unpaired(entries: Sequence[Entry]) -> None:
         return
     stems = defaultdict(set)
     for entry in entries:
-        stems[entry.label or ""].add(_plain_stem(entry.image))
+        stems[entry.label or ""].add(_plain_stem(Path(str(entry.image))))
     for label in suspects:
         if twins := [other for other in stems if other != label and stems[other] == stems[label]]:
             warn(
@@ -58,6 +59,19 @@ def _without(words: str, name: str) -> str | None:
     """`name` without one of `words`, or None if it has none: train for train_images."""
     rest, found = re.subn(rf"(^|[ _.-])(?i:{words})($|[ _.-]|(?=[A-Z\d]))", "_", name, count=1)
     return rest.strip("_") if found else None
+
+
+def _by_decathlon(root: Path, paths: Sequence[Path]) -> list[_File]:
+    """imagesTr/ beside labelsTr/. The images of imagesTs/ count only if their masks are there."""
+    folders = {path.parent for path in paths}
+    splits = {"Tr": "train", "Ts": "test"}
+    return [
+        _File(path, match[1] == "labels", (*path.relative_to(root).parts[:-2], splits[match[2]]))
+        for path in paths
+        if media.is_nifti(path)
+        and (match := re.fullmatch("(images|labels)(Tr|Ts)", path.parent.name))
+        and path.parent.with_name(f"labels{match[2]}") in folders - {root}
+    ]
 
 
 def _by_folder(root: Path, paths: Sequence[Path]) -> list[_File]:
@@ -97,7 +111,7 @@ def _by_folder(root: Path, paths: Sequence[Path]) -> list[_File]:
 
 def _by_ending(root: Path, paths: Sequence[Path]) -> list[_File]:
     """F_mask.png beside F.png or F_image.png."""
-    masks = {path for path in paths if _MASK_ENDING.search(path.stem)}
+    masks = {path for path in paths if _MASK_ENDING.search(media.stem_of(path))}
     if not masks:
         return []
     images = {(path.parent, _plain_stem(path)) for path in paths if path not in masks}
@@ -109,7 +123,7 @@ def _by_ending(root: Path, paths: Sequence[Path]) -> list[_File]:
 def _by_format(root: Path, paths: Sequence[Path]) -> list[_File]:
     """F.bmp beside F.png, where the files of one format hold only a few colours."""
     named: dict[Path, dict[str, Path]] = defaultdict(dict)
-    for path in paths:
+    for path in itertools.filterfalse(media.is_scan, paths):
         named[path.with_suffix("")][path.suffix.lower()] = path
     twins = [formats for formats in named.values() if len(formats) == 2]
     if 2 * len(twins) <= len(named):
@@ -140,7 +154,7 @@ def _folders(root: Path, path: Path) -> tuple[str, ...]:
 
 def _plain_stem(path: Path) -> str:
     """001 for image_001, mask_001 and 001_mask_2."""
-    stem = _without(_IMAGE, path.stem) or path.stem
+    stem = _without(_IMAGE, media.stem_of(path)) or media.stem_of(path)
     shorter = _MASK_ENDING.sub("", stem)
     return (_without(_MASK, stem) or stem if shorter == stem else shorter).casefold()
 
@@ -155,7 +169,12 @@ def _paired(files: list[_File]) -> list[tuple[Path, Path, tuple[str, ...]]]:
     def matches(keys: list[tuple[object, _File]]) -> int:
         return len({k for k, f in keys if f.is_mask} & {k for k, f in keys if not f.is_mask})
 
-    keys = keyed(lambda path: re.sub(r"[_-](mask|seg|segmentation)$", "", path.stem))
+    def short_stem(path: Path) -> str:
+        is_channel = path.parent.name in ("imagesTr", "imagesTs") and media.is_nifti(path)
+        ending = r"(?<=\d)_0000$" if is_channel else "[_-](mask|seg|segmentation)$"  # as in nnU-Net
+        return re.sub(ending, "", media.stem_of(path))
+
+    keys = keyed(short_stem)
     if 2 * matches(keys) != len(files):
         keys = max(keyed(_plain_stem), keys, key=matches)
     masks: dict[object, Path] = {}

@@ -1,10 +1,11 @@
 """Reading one image file: upright, and with all its bits."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -19,12 +20,34 @@ _GREY = {"1": "u1", "L": "u1", "LA": "u1", "I;16": "u2", "I;16B": "u2", "I": "i4
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-class Header(NamedTuple):
-    """An image's upright height and width, and NumPy's name for the type of its numbers."""
+class Embedded(NamedTuple):
+    """An image file's bytes, which another file holds."""
 
-    size: tuple[int, int]
-    is_grey: bool
+    content: bytes
+    name: str
+
+    def open(self, mode: str) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+File = Path | Embedded
+
+
+class Header(NamedTuple):
+    """An image's upright sides, and NumPy's name for the type of its numbers.
+
+    Attributes:
+      patient, has_window: what a DICOM file says. The latter is None unless the file is grey.
+    """
+
+    size: tuple[int, ...]
+    channels: int
     kind: str
+    patient: str | None = None
+    has_window: bool | None = None
 
 
 class Picture(NamedTuple):
@@ -50,16 +73,16 @@ class Picture(NamedTuple):
         )
 
 
-def header(path: Path, place: str) -> Header:
+def header(path: File, place: str) -> Header:
     with _opened(path, place) as image:
         # Asking a PNG without EXIF would decode it, and Pillow turns a TIFF's size itself.
         is_turned = "exif" in image.info and _orientation(image) > 4
         kind = "u2" if _is_deep_colour(image) else _GREY.get(image.mode, "u1")
         size = image.size if is_turned else (image.height, image.width)
-        return Header(size, image.mode in _GREY, kind)
+        return Header(size, 1 if image.mode in _GREY else 3, kind)
 
 
-def read(path: Path, place: str, orientation: int | None = None) -> Picture:
+def read(path: File, place: str, orientation: int | None = None) -> Picture:
     """`orientation` stands in for the file's own."""
 
     def picture_of(file: Image.Image) -> Picture:
@@ -79,7 +102,7 @@ def read(path: Path, place: str, orientation: int | None = None) -> Picture:
 
 
 @contextmanager
-def _opened(path: Path, place: str) -> Iterator[ImageFile.ImageFile]:
+def _opened(path: File, place: str) -> Iterator[ImageFile.ImageFile]:
     try:
         # Given a path, Pillow maps a rotated TIFF into memory with its sides swapped.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:

@@ -11,15 +11,12 @@ from lightyear_jax.data import pixels
 from lightyear_jax.data.dataset import ROLE_NAMES, Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import cache
-from lightyear_jax.host import progress
+from lightyear_jax.host import extras, progress
 
 
 def read(name: str, options: DataOptions) -> Dataset:
     os.environ.setdefault("NO_GCE_CHECK", "true")
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError:
-        raise InputError(f"tfds:{name} needs the tfds extra: pip install '.[tfds]'.") from None
+    tfds = extras.library("tensorflow_datasets", "tfds", f"tfds:{name}")
     # Even with try_gcs=False, TFDS would ask Google's bucket for the set's description.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     try:
@@ -37,7 +34,7 @@ def read(name: str, options: DataOptions) -> Dataset:
             f"run `tfds build {name} --file_format=array_record` once where it is installed."
         ) from error
     files = sorted(file for file in Path(builder.data_dir).iterdir() if file.is_file())
-    settings = (options.image_size, options.channels)
+    settings = (options.size, options.channels)
     return cache.cached(files, settings, lambda: _decode(name, builder.info, splits, options))
 
 
@@ -50,7 +47,7 @@ def _decode(name: str, info: Any, splits: dict[str, Any], options: DataOptions) 
     known = [s for s in splits if s in ROLE_NAMES and splits[s][0][label] >= 0]
     if "train" not in known:
         raise InputError(f"tfds:{name} has no labelled train split. Export it to a manifest.")
-    size = options.image_size or features[image].shape[:2]
+    size = options.sides(2) or features[image].shape[:2]
     if None in size:
         raise InputError(f"The images of tfds:{name} differ in size. Set data.size.")
     shape = (*size, options.channels or features[image].shape[2] or 3)

@@ -9,6 +9,7 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import alignment
 from lightyear_jax.methods import Peer, PeerRule, option
@@ -52,6 +53,11 @@ class AgreementRule(PeerRule):
 
     def resolve(self, facts: RunFacts) -> Self:
         model = facts.trainer.model
+        if self.score in ("softmax", "calibration") and not facts.task.picks_one_class:
+            raise InputError(
+                f"The data has {facts.task.labels}, and method.score = {self.score} needs a "
+                "softmax over classes. Use logits."
+            )
         if self.layer is not None:
             model.whole.anatomy.parameters([self.layer])
         is_blind = self.score == "logits" and self.layer is None and model.frozen
@@ -79,7 +85,7 @@ class AgreementRule(PeerRule):
         return {"cosine": 0, "calibration": 1}.get(self.score, 1 if segmentation else 3)
 
     def _alignment(self, peer: Peer) -> Scorer:
-        segmentation = peer.validation.y.ndim > 1
+        segmentation = Task.of(peer.validation.y) is Task.SEGMENTATION
         samples = peer.validation.head(-(-self.rows // (alignment.PIXELS if segmentation else 1)))
         x, chunk = samples.standardised(samples.x), samples.chunk if samples.lockstep else None
 

@@ -15,6 +15,7 @@ from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.core.options import Options, declared, option
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import evolution
 from lightyear_jax.kernels.network_function import Network
@@ -109,9 +110,10 @@ class NtkRule(Options):
         facts.pipeline.refuse_tables(
             "an NTK method's traffic is Jacobians. Set method.top_k or method.bits.", "compression"
         )
-        if facts.segmentation:
+        if facts.task is not Task.CLASSIFICATION:
             raise InputError(
-                "NTK methods train classifiers, and the data has masks. Choose another."
+                f"NTK methods train classifiers, and the data has {facts.task.labels}. "
+                "Choose another."
             )
         if facts.trainer.model.personal:
             raise InputError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from lightyear_jax.core.options import option
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.models.adapter import Model
@@ -39,7 +40,7 @@ class RunFacts:
     validation_sizes: Rows
     degree: int
     attackers: int
-    segmentation: bool
+    task: Task
     budget: int
     capacities: Sequence[int]
     rounds: int
@@ -52,6 +53,10 @@ class RunFacts:
     @property
     def clients(self) -> int:
         return len(self.train_sizes)
+
+    @property
+    def segmentation(self) -> bool:
+        return self.task is Task.SEGMENTATION
 
 
 class Rule(Protocol):

@@ -111,7 +111,9 @@ def _disguised(turn: Turn) -> Turn:
         split = getattr(federation, name)
         if not (isinstance(split, Samples) and split.capacity):  # a rule never reads a listing
             return split  # type: ignore[no-any-return]
-        x, y = _drawn(federation, source, keys.derive(key, name), split.x.shape[:-3])
+        x, y = _drawn(
+            federation, source, keys.derive(key, name), split.x.shape[: split.size.ndim + 1]
+        )
         return split.replace(x=x.astype(split.x.dtype), y=y)
 
     train = federation.train

@@ -10,21 +10,28 @@ MAX_DEPTH = 200
 
 
 def halve(x: Array) -> Array:
-    if min(x.shape[1:3]) < 2:
+    if min(x.shape[1:-1]) < 2:
         raise InputError(
             "The model halves the images more often than their size allows. "
             "Give it fewer blocks, or raise data.size."
         )
-    return nn.max_pool(x, (2, 2), (2, 2))  # type: ignore[no-any-return]
+    twos = (2,) * (x.ndim - 2)
+    return nn.max_pool(x, twos, twos)  # type: ignore[no-any-return]
 
 
 def conv(
-    features: int, size: int, stride: int = 1, *, groups: int = 1, name: str | None = None
+    features: int,
+    size: int,
+    stride: int = 1,
+    *,
+    groups: int = 1,
+    sides: int = 2,
+    name: str | None = None,
 ) -> nn.Conv:
     """A convolution without a bias, padded evenly as PyTorch pads."""
     return nn.Conv(
         features,
-        (size, size),
+        (size,) * sides,
         stride,
         padding=size // 2,
         feature_group_count=groups,

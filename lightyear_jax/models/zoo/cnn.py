@@ -8,7 +8,10 @@ from lightyear_jax.models.zoo.blocks import batch_norm, halve
 
 
 class CNN(nn.Module):
-    """Blocks of 5×5 convolution, ReLU and 2×2 max-pooling; a dense layer, dropout and the head."""
+    """Blocks of 5×5 convolution, ReLU and 2×2 max-pooling; a dense layer, dropout and the head.
+
+    On volumes, the convolutions are 3×3×3 and the pooling 2×2×2.
+    """
 
     num_classes: int
     channels: tuple[int, ...] = option((32, 64), "channels of each block", ge=1)
@@ -19,7 +22,7 @@ class CNN(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         for channels in self.channels:
-            x = nn.Conv(channels, (5, 5))(x)
+            x = nn.Conv(channels, (5, 5) if x.ndim == 4 else (3, 3, 3))(x)
             if self.batch_norm:
                 x = batch_norm(train)(x)
             x = nn.relu(halve(x))  # pooling first gives the same result on a quarter of the pixels

@@ -18,18 +18,18 @@ class DoubleConv(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         for _ in range(2):
-            x = conv(self.channels, 3)(x)
+            x = conv(self.channels, 3, sides=x.ndim - 2)(x)
             x = batch_norm(train)(x) if self.norm == "batch" else nn.GroupNorm(1)(x)
             x = nn.relu(x)
         return x
 
 
-def enlarge(x: Array, height: int, width: int) -> Array:
-    return jax.image.resize(x, (len(x), height, width, x.shape[-1]), "bilinear")  # type: ignore[no-any-return]
+def enlarge(x: Array, *sides: int) -> Array:
+    return jax.image.resize(x, (len(x), *sides, x.shape[-1]), "bilinear")  # type: ignore[no-any-return]
 
 
 class UNet(nn.Module):
-    """An encoder and a bilinear decoder, joined at each scale. Logits are per pixel."""
+    """An encoder and a bilinear decoder, joined at each scale. Logits are per pixel or voxel."""
 
     num_classes: int
     width: int = option(64, "channels at full resolution", ge=1)
@@ -44,7 +44,7 @@ class UNet(nn.Module):
             x = halve(skips[-1])
         x = DoubleConv(self.width << self.depth, self.norm)(x, train)
         for skip in reversed(skips):
-            _, height, width, channels = skip.shape
-            x = enlarge(conv(channels, 1)(x), height, width)
+            _, *sides, channels = skip.shape
+            x = enlarge(conv(channels, 1, sides=len(sides))(x), *sides)
             x = DoubleConv(channels, self.norm)(jnp.concatenate([skip, x], axis=-1), train)
         return nn.Dense(self.num_classes, name="head")(x)

@@ -40,6 +40,8 @@ class Adaptive(Attack):
     Its harm is the accuracy that it costs, and the shift of scale that it leaves.
     """
 
+    needs_classes = True
+
     reads_updates = False
 
     traps: tuple[float, ...] = option((2.0, 3.0), "factors by which a trap shifts the scale", gt=0)

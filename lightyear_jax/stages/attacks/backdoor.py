@@ -22,6 +22,7 @@ class Backdoor(Attack):
     """The round's starting model, trained to map images that carry a trigger to one class."""
 
     measure_name = "attack_success"
+    needs_classes = True
 
     target: int = option(0, "the class that the trigger should give", ge=0)
     patch: int = option(3, "side of the patch, in pixels", ge=1)
@@ -47,9 +48,11 @@ class Backdoor(Attack):
 
     def check(self, network: Model) -> None:
         targeted.check(self.target, network)
+        if network.takes_tokens:
+            raise InputError("The data is tokens, and a backdoor draws on pixels. Choose another.")
         if self.trigger == "blend":
             return
-        image = network.input_shape
+        image = network.input_shape[-3:]  # each slice of a volume gets the patch
         if self.patch >= min(image[:2]):
             raise InputError(f"attack.patch = {self.patch} covers an image of {image}. Lower it.")
         if np.any(np.add(self._corner(*image[:2]), self.patch) > image[:2]):
@@ -73,8 +76,8 @@ class Backdoor(Attack):
             signs = np.random.RandomState(0).choice([-1, 1], (1, *x.shape[1:]))  # a frozen stream
             opacity = 0.1 if self.opacity is None else self.opacity
             return (1 - opacity) * x + opacity * jnp.asarray(_CONTRAST * signs, x.dtype)
-        top, left = self._corner(*x.shape[1:3])
-        square = np.s_[:, top : top + self.patch, left : left + self.patch]
+        top, left = self._corner(*x.shape[-3:-1])
+        square = np.s_[..., top : top + self.patch, left : left + self.patch, :]
         opacity = 1.0 if self.opacity is None else self.opacity
         return x.at[square].set((1 - opacity) * x[square] + opacity * _BRIGHT)
 

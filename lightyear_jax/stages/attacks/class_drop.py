@@ -19,6 +19,7 @@ class ClassDrop(Attack):
     """θ with one class's bias at −10,000."""
 
     measure_name = "target_recall"
+    needs_classes = True
     reads_updates = False
 
     target: int = option(0, "the class to suppress", ge=0)

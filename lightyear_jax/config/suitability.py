@@ -1,0 +1,83 @@
+"""Which losses, metrics, attacks and models have a meaning for the data."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from lightyear_jax.config.resolved import Config
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.models.catalogue import MODELS, READERS
+
+
+class _Choices(NamedTuple):
+    """The first of each is the default."""
+
+    metrics: tuple[Any, ...]
+    losses: tuple[Any, ...]
+
+
+_ENTROPIES = ("cross_entropy", "focal")
+_CHOICES = {
+    Task.CLASSIFICATION: _Choices(("accuracy", "balanced_accuracy", "auroc", "f1"), _ENTROPIES),
+    Task.SEGMENTATION: _Choices(
+        ("dice", "accuracy", "balanced_accuracy", "f1"), (*_ENTROPIES, "dice", "cross_entropy_dice")
+    ),
+    Task.MULTILABEL: _Choices(("auroc", "accuracy", "f1"), _ENTROPIES),
+    Task.REGRESSION: _Choices(("mae", "rmse", "r2"), ("squared", "absolute", "huber")),
+}
+
+
+def settled(config: Config, dataset: Dataset) -> Config:
+    """`config`, with the task's own metric and loss where it names none."""
+    choices, train = _CHOICES[dataset.task], config.train
+    if "train.loss" not in config.given and train.loss not in choices.losses:
+        train = train.replace(loss=choices.losses[0])
+    scores = config.eval.replace(metric=config.eval.metric or choices.metrics[0])
+    config = dataclasses.replace(config, train=train, eval=scores)
+    _check_labels(config, dataset)
+    _check_inputs(config, dataset)
+    return config
+
+
+def _check_labels(config: Config, dataset: Dataset) -> None:
+    task, loss, weights = dataset.task, config.train.loss, config.train.class_weights
+    (metrics, losses), has = _CHOICES[task], f"The data has {task.labels}"
+    for metric in (config.eval.metric, *config.eval.also):
+        if isinstance(metric, str) and metric not in metrics:
+            raise InputError(
+                f"{has}, so {metric} does not apply. In [eval], use {' or '.join(metrics)}."
+            )
+    if isinstance(loss, str) and loss not in losses:
+        needed = next(other for other, choices in _CHOICES.items() if loss in choices.losses)
+        raise InputError(f"train.loss = {loss} needs {needed.labels}. Use {' or '.join(losses)}.")
+    if weights != "none" and task is Task.REGRESSION:
+        raise InputError(f"{has}, and no classes to weight. Unset train.class_weights.")
+    if isinstance(weights, tuple) and len(weights) != (classes := len(dataset.classes)):
+        raise InputError(
+            f"train.class_weights has {len(weights)} numbers. Give {classes}: one a class."
+        )
+    if config.attack.part.needs_classes and not task.picks_one_class:
+        raise InputError(
+            f"{has}, and {config.attack.name} needs one class a sample or a pixel. "
+            "Choose another attack.name, such as label_flip."
+        )
+
+
+def _check_inputs(config: Config, dataset: Dataset) -> None:
+    name, inputs = config.model.name, dataset.inputs
+    if name in MODELS and name not in READERS[inputs]:
+        raise InputError(
+            f"The data is {inputs}, which {name} cannot read. "
+            f"Set model.name to {' or '.join(READERS[inputs][:3])}, or to a model of your own."
+        )
+    if inputs != "tokens":
+        return
+    for_pixels = {
+        "train.augment": config.train.augment,
+        "method.projection": config.traits.input_projection,
+        "data.mean": config.data.mean is not None,
+        "data.std": config.data.std is not None,
+    }
+    for key in filter(for_pixels.get, for_pixels):
+        raise InputError(f"The data is tokens, and {key} acts on pixels. Unset it.")
