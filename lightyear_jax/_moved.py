@@ -22,6 +22,7 @@ MOVED = {
     for (old, new), names in _FROM_FOLDER_TO_FOLDER.items()
     for name in names.split()
 } | {
+    "lightyear_jax.models.pretrained": "lightyear_jax.models.weights.published",
     "lightyear_jax.network.attacks": "lightyear_jax.stages.attacks.catalogue",
     "lightyear_jax.runs.config": "lightyear_jax.config.parsing",
     "lightyear_jax.runs.inputs": "lightyear_jax.config.loading",

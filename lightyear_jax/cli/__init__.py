@@ -40,15 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: argparse.Namespace, later: list[str]) -> int:
-    from lightyear_jax.cli import commands, listing
+    from lightyear_jax.cli import commands, listing, using
     from lightyear_jax.report.write import report
 
     if arguments.command == "list":
         return listing.show(arguments.topic)
     if arguments.command == "report":
         layout = (arguments.rows, arguments.columns, arguments.best)
-        report(arguments.folder, arguments.metric, arguments.target, *layout)
+        more = (arguments.against, arguments.tensorboard)
+        report(arguments.folder, arguments.metric, arguments.target, *layout, *more)
         return 0
+    if arguments.command == "predict":
+        return using.predict(arguments.folder, arguments.inputs, arguments.client, arguments.out)
+    if arguments.command == "export":
+        return using.export(arguments.folder, arguments.client, arguments.out)
     words = [*arguments.words, *later]
     names_file = words and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
     file, overrides = (words[0], words[1:]) if names_file else (None, words)

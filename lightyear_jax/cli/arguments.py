@@ -26,7 +26,7 @@ def new_parser() -> argparse.ArgumentParser:
                 "a TOML file, then overrides such as train.lr=0.01; `lightyear list` shows all"
             )
             added.add_argument("words", nargs="*", metavar="FILE, key=value", help=meaning)
-        if "--out" in usage:
+        if "--out DIR" in usage:
             added.add_argument(
                 "--out", type=_path, required=True, metavar="DIR", help="for results"
             )
@@ -44,8 +44,22 @@ def new_parser() -> argparse.ArgumentParser:
         meaning = f"grid keys or `variant`, joined by commas, to name the {side}"
         report.add_argument(f"--{side}", type=_keys, default=[], metavar="KEY", help=meaning)
     report.add_argument("--best", action="store_true", help="the best round by validation score")
+    report.add_argument("--against", metavar="VARIANT", help="add paired differences from it")
+    report.add_argument("--tensorboard", action="store_true", help="write scalars for TensorBoard")
+    usage = "DIR INPUT... [--client ID_OR_SITE] [--out PATH]"
+    predict = command("predict", usage, "label files with a finished run's model")
+    usage = "DIR [--client ID_OR_SITE] --out FILE.safetensors"
+    export = command("export", usage, "save a finished run's model, with its classes and scale")
+    for one in (predict, export):
+        one.add_argument("folder", type=_path, metavar="DIR", help="the --out of a run")
+        one.add_argument("--client", metavar="ID_OR_SITE", help="whose model; unset: the global")
+    meaning = "images or scans, folders or a CSV list of them, a CSV of features, or an .npz"
+    predict.add_argument("inputs", type=_path, nargs="+", metavar="INPUT", help=meaning)
+    meaning = "a CSV file, or a folder for masks; unset: the CSV is printed"
+    predict.add_argument("--out", type=_path, metavar="PATH", help=meaning)
+    export.add_argument("--out", type=_path, required=True, metavar="FILE", help="for the weights")
     command(
-        "check", "[CONFIG.toml] [key=value ...]", "validate a config or sweep; estimate its needs"
+        "check", "[CONFIG.toml] [key=value ...]", "show the data as understood, and a run's needs"
     )
     listing = command("list", "[TOPIC]", "list methods, attacks, models, data and options")
     listing.add_argument(

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from lightyear_jax.cli import understood
 from lightyear_jax.config import dotted, grid, loading, parsing
 from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.host import progress
 from lightyear_jax.report import results
 from lightyear_jax.report.write import report
-from lightyear_jax.runs import devices, runner
+from lightyear_jax.runs import details, devices, runner
 from lightyear_jax.runs import sweep as sweeps
 from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import Record
@@ -24,12 +25,20 @@ def run(file: str | None, overrides: list[str], out: Path) -> int:
         task = bars.add_task(config.method.name, total=config.run.rounds)
 
         def watch(line: Record) -> None:
-            bars.update(task, completed=line["round"], description=_headline(line) or None)
+            bars.update(
+                task,
+                completed=line["round"],
+                description=_headline(line, config.eval.metric) or None,
+            )
 
         summary = runner.execute(experiment, out, watch).summary
         bars.update(task, completed=summary["round"], description=config.method.name)
     if devices.is_leader():
-        scores = f" {summary['metric']}: {headline}." if (headline := _headline(summary)) else ""
+        scores = (
+            f" {summary['metric']}: {headline}."
+            if (headline := _headline(summary, config.eval.metric))
+            else ""
+        )
         ending = f"{summary['status'].capitalize()} at round {summary['round']}."
         print(f"{ending}{scores}{_privacy(summary)} Results: {out}")
     return 0
@@ -50,6 +59,7 @@ def check(file: str | None, overrides: list[str]) -> int:
     if file is None or not grid.is_sweep(file):
         experiment = _prepare(file, overrides)
         config, sizes = experiment.config, experiment.arrays.assignment.sizes.sum(0)
+        understood.show(experiment)
         print(
             f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
             f"with {sizes.min():,} to {sizes.max():,} samples, "
@@ -58,12 +68,13 @@ def check(file: str | None, overrides: list[str]) -> int:
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])
     jobs = sweeps.load_jobs(grid.expand(file, dotted.parse_overrides(overrides)))
-    needs, refusals = [], []
+    needs, refusals, first = [], [], None
     for job in jobs:
         try:
             if job.loaded is None:
                 raise InputError(job.refusal)
             experiment = prepare(job.loaded)
+            first = first or experiment
             needs.append((experiment.footprint, _disk(experiment)))
         except InputError as error:
             refusals.append(f"{job.cell}: {error}")
@@ -71,6 +82,9 @@ def check(file: str | None, overrides: list[str]) -> int:
         raise InputError(
             f"{len(refusals)} of {len(jobs)} runs are refused. The first: {refusals[0]}"
         )
+    if first:
+        print(f"The first run, {jobs[0].cell}:")
+        understood.show(first)
     print(f"Valid: {len(jobs)} runs.")
     return _print_needs(needs)
 
@@ -79,10 +93,10 @@ def _prepare(file: str | None, overrides: list[str]) -> Experiment:
     return prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
 
 
-def _headline(scores: Record) -> str:
-    return ", ".join(
-        f"{key} {scores[key]:.1%}" for key in _HEADLINES if scores.get(key) is not None
-    )
+def _headline(scores: Record, metric: object) -> str:
+    style = ".1%" if results.is_share(str(metric)) else ".4g"
+    known = (key for key in _HEADLINES if scores.get(key) is not None)
+    return ", ".join(f"{key} {scores[key]:{style}}" for key in known)
 
 
 def _privacy(summary: Record) -> str:
@@ -98,8 +112,10 @@ def _disk(experiment: Experiment) -> int:
     edges = 0 if experiment.graph is None else int(experiment.graph[1][0].sum())
     edges *= config.traits.selective
     logs = config.run.rounds * (300 + 25 * config.data.clients + 20 * edges)
+    rows = (config.data.clients + 3) * (len(experiment.loaded.dataset.classes) + 1)
     return (
         4000
+        + 220 * rows * details.are_wanted(experiment)
         + logs
         + min(config.checkpoint.keep, config.run.rounds) * experiment.footprint.checkpoint
     )

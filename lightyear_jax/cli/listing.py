@@ -27,7 +27,8 @@ def show(topic: str | None) -> int:
                 _print_options(cls, f"{section}.", _defaults(cls))
     if topic in (None, "data"):
         print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
-        print("  LEAF JSON, or a folder of IDX files, of images by class, or of images and masks")
+        print("  a CSV of features, LEAF JSON, Parquet, or a folder: of IDX or Parquet files, of")
+        print("  images by class, or of images and masks. Images may be DICOM or NIfTI.")
     if topic in (None, "options"):
         print("\nOptions, with their defaults")
         for section, cls in [("", RunOptions), *parsing.SECTIONS.items()]:

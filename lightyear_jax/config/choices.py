@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lightyear_jax.config.sections import AttackChoice, MethodChoice, ModelChoice, StageChoice
@@ -18,8 +19,8 @@ from lightyear_jax.methods.rounds.kernel_round import NtkRule
 from lightyear_jax.methods.rounds.own_round import PROTOCOL, OwnMethod, is_method
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import Rule
-from lightyear_jax.models import pretrained
 from lightyear_jax.models.catalogue import MODELS, is_module
+from lightyear_jax.models.weights.namings import NAMINGS
 from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.stages.attacks.catalogue import ATTACKS, NoAttack
 from lightyear_jax.stages.pipeline import PLACES
@@ -62,10 +63,10 @@ def model(table: Table) -> Choice[ModelChoice, Any]:
         rest = _own_options(source, head, rest, "model")
     elif is_module(source):
         _refuse_options(rest, "model")
-    if head.pretrained and head.name not in pretrained.NAMINGS:
+    if head.pretrained and head.name not in NAMINGS and not Path(head.pretrained).is_absolute():
         raise InputError(
-            f"model.pretrained works for {', '.join(pretrained.NAMINGS)}, "
-            f"not {head.name}. Unset it."
+            f"model.pretrained from Hugging Face works for {', '.join(NAMINGS)}, "
+            f"not {head.name}. Unset it, or give a file of lightyear export."
         )
     return Choice(head, rest, source)
 

@@ -15,11 +15,11 @@ from lightyear_jax.config.resolved import Config
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.models import pretrained
 from lightyear_jax.models.catalogue import is_module
+from lightyear_jax.models.weights import published
 from lightyear_jax.network.topology import TOPOLOGIES
 
-_MAY_CHANGE = ("rounds", "compute.", "checkpoint.")
+_MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details")
 _READING = [  # the data's digest has their effect
     *(f"data.{key}" for key in ("classes", "ignore", "axes", "task", "tokens", "window")),
     *(f"data.{fact}_column" for fact in ("label", "site", "patient")),
@@ -55,7 +55,7 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
     if identity.get("train.schedule") == "cosine" or config.privacy.epsilon:
         identity["rounds"] = config.run.rounds  # a shorter run is no part of a longer one
     if config.model.head.pretrained:
-        identity["model.pretrained"] = _file_digest(pretrained.locate(config.model.head.pretrained))
+        identity["model.pretrained"] = _file_digest(published.locate(config.model.head.pretrained))
     return dict(json.loads(json.dumps(identity, default=repr)))
 
 

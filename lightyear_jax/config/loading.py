@@ -26,7 +26,7 @@ Datasets = dict[Any, Dataset]
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """A config whose `clients`, `partition`, `loss` and `metric` the data has settled, and that data.
+    """The data, and a config whose `clients`, `partition`, `loss` and `metric` it has settled.
 
     Attributes:
       code: the fingerprints of the user's own parts.

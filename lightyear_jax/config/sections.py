@@ -78,6 +78,9 @@ class EvalOptions(Options):
     )
     also: tuple[Metric, ...] = option((), "more scores, under keys such as auroc_honest_mean")
     ranked_average: bool = option(False, "at the end, score the mean of the best n clients")
+    details: bool | None = option(
+        None, "at the end, store scores by client, site and class; unset: unless they are huge"
+    )
 
 
 class CheckpointOptions(Options):

@@ -17,6 +17,7 @@ from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Role, Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.splits import Assignment
+from lightyear_jax.data.statistics import Scales
 
 _EVALUATED_TOGETHER = 8  # splits that differ by fewer rows share a group
 
@@ -42,6 +43,7 @@ class ClientArrays:
     axis: ClientAxis
     images: int = 1
     listed: bool = False
+    brought: Scales = Scales()  # noqa: RUF009
 
     @property
     def nbytes(self) -> int:
@@ -58,13 +60,17 @@ class ClientArrays:
         local = np.zeros(self.axis.padded(len(hands)), bool)
         for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
             local[shard] = True
-        return statistics.of_channels(self.dataset.x, hands, local[: len(hands)], self.options)
+        return statistics.of_channels(
+            self.dataset.x, hands, local[: len(hands)], self.options, self.brought.inputs
+        )
 
     @cached_property
     def target_scale(self) -> Rows | None:
         """[2, targets]: the mean and deviation of the training targets of a regression."""
         if self.dataset.task is not Task.REGRESSION:
             return None
+        if self.brought.targets is not None:
+            return self.brought.targets
         return statistics.of_targets(self.dataset.y, self.assignment.train)
 
     def split(self, role: Role) -> Split:

@@ -50,6 +50,7 @@ class Dataset:
       site: [images] indices into `sites`, or -1 for an image of no site.
       patient: [images] codes. A patient's images stay in one split.
       coding: how files became numbers, as JSON values, so that new files are read alike.
+      files: [images] names of the files that they came from.
     """
 
     x: Rows
@@ -60,6 +61,7 @@ class Dataset:
     sites: tuple[str, ...] = ()
     patient: Rows | None = None
     coding: dict[str, Any] = field(default_factory=dict)
+    files: Rows | None = None
 
     @property
     def task(self) -> Task:
@@ -103,7 +105,7 @@ class Dataset:
         amount = y[:, 0]
         if self.segmentation:
             amount = np.count_nonzero(((y > 0) & (y != IGNORED)).reshape(len(y), -1), axis=1)
-        return np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)  # type: ignore[no-any-return]
+        return np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)
 
     @cached_property
     def digest(self) -> str:

@@ -31,7 +31,7 @@ def conform(image: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
 def resize(values: Rows, size: tuple[int, ...]) -> Rows:
     """One float32 channel of an image or a volume."""
     if values.ndim == 2:
-        return np.asarray(Image.fromarray(values).resize(size[::-1], Image.Resampling.BILINEAR))
+        return np.asarray(Image.fromarray(values).resize([*size[::-1]], Image.Resampling.BILINEAR))
     slices = np.stack([resize(one, size[1:]).ravel() for one in values])
     return resize(slices, (size[0], slices.shape[1])).reshape(size)
 
@@ -42,7 +42,7 @@ def resize_mask(mask: Rows, size: tuple[int, ...]) -> Rows:
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(mask.shape, size, strict=True)
     )
-    return mask[np.ix_(*nearest)]  # type: ignore[no-any-return]
+    return mask[np.ix_(*nearest)]
 
 
 def conform_dataset(
@@ -75,6 +75,12 @@ def white_of(low: float, peak: float) -> int | None:
         if low >= -white / 16 and least <= peak <= 1.25 * white:  # resampling overshoots
             return white
     return None
+
+
+def white_in(dataset: Dataset) -> int | None:
+    """As `white`, but a table's features and a scan's own units have none."""
+    has_units = "columns" in dataset.coding or dataset.coding.get("window") == "none"
+    return None if has_units else white(dataset.x)
 
 
 def white(x: Rows) -> int | None:

@@ -1,6 +1,7 @@
 """The mean and deviation that standardise the pixels."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +15,24 @@ from lightyear_jax.data.options import DataOptions
 _MOST_BYTES = 2**26
 
 
-def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -> tuple[Rows, Rows]:
-    """Each channel's mean and deviation over the clients' `hands`, unless the options give them.
+class Scales(NamedTuple):
+    """[2, channels] and [2, targets] means and deviations that come with pretrained weights."""
+
+    inputs: Rows | None = None
+    targets: Rows | None = None
+
+
+def of_channels(
+    x: Rows, hands: list[Rows], local: Rows, options: DataOptions, brought: Rows | None = None
+) -> tuple[Rows, Rows]:
+    """Each channel's mean and deviation: the options', those `brought`, or those of `hands`.
 
     Each process reads the rows of the clients that its [clients] flags `local` mark.
     """
     if x.ndim == 2:  # tokens stay as they are
         return np.zeros(1, np.float32), np.ones(1, np.float32)
+    if brought is not None and options.mean is None and options.std is None:
+        return brought[0].astype(np.float32), brought[1].astype(np.float32)
     rows, places = np.unique(np.concatenate(hands), return_index=True)
     is_local = np.repeat(local, list(map(len, hands)))[places]
     stride = math.ceil(len(rows) * x[0].nbytes / _MOST_BYTES)

@@ -26,6 +26,7 @@ from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.blocks import blockwise
 from lightyear_jax.kernels.network_function import Network
 from lightyear_jax.models.anatomy import Anatomy
+from lightyear_jax.models.channelwise import Channelwise
 from lightyear_jax.models.linear import Linear
 
 Form = Literal["mean", "per_class", "untraced"]
@@ -134,7 +135,8 @@ class TangentKernel:
 
         def factors(group: Array, samples: Tree) -> Factors:
             of_chunk = jax.vmap(lambda one: self._factors(one, groups[group], is_untraced))
-            return map_rows(of_chunk, samples, trees.length(samples), chunk)
+            found: Factors = map_rows(of_chunk, samples, trees.length(samples), chunk)
+            return found
 
         def against(group: Array, rows: Tree) -> Callable[[Tree | None], Array]:
             left, count = factors(group, rows), groups.shape[1]
@@ -159,7 +161,8 @@ class TangentKernel:
     def _factors(self, sample: Tree, classes: Array, keeps_classes: bool) -> Factors:
         leaves = trees.named_leaves(self.params)
         others = {name: leaves[name] for name, path in self.paths.items() if path == "jacrev"}
-        layers, count = [*self.layers, *self.channelwise], len(self.layers)
+        layers: list[Linear | Channelwise] = [*self.layers, *self.channelwise]
+        count = len(self.layers)
         results = [layer.eqn.outvars[0].aval for layer in layers]
         nudges = [jnp.zeros(result.shape, result.dtype) for result in results]
 

@@ -36,7 +36,7 @@ class Channelwise:
             return self._of_filters(operand, sensitivity).ravel()
         terms = sensitivity if self.eqn.primitive is lax.add_p else sensitivity * operand
         shape = self.eqn.invars[self.side].aval.shape or (1,) * terms.ndim
-        return terms.sum([axis for axis, size in enumerate(shape) if size == 1]).ravel()
+        return jnp.sum(terms, [axis for axis, size in enumerate(shape) if size == 1]).ravel()
 
     def _of_filters(self, image: Array, sensitivity: Array) -> Array:
         axes, groups = self.eqn.params["dimension_numbers"], self.eqn.params["feature_group_count"]

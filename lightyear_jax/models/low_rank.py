@@ -32,6 +32,16 @@ class LowRank(Model):
         with nn.intercept_methods(self._adapted):
             return self.base.forward(variables, x, key)
 
+    @staticmethod
+    def merged(leaves: dict[str, Any]) -> dict[str, Any]:
+        """The base model's named leaves, with W + A B for each W."""
+        merged = dict(leaves)
+        for layer in (name.removesuffix("lora_a") for name in leaves if name.endswith("/lora_a")):
+            a, b = merged.pop(f"{layer}lora_a"), merged.pop(f"{layer}lora_b")
+            update = jnp.tensordot(a, b, 1, precision="highest")
+            merged[f"{layer}kernel"] = leaves[f"{layer}kernel"] + update
+        return merged
+
     def _adapted(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer, result = context.module, call(*args, **kwargs)
         if context.method_name != "__call__" or not self._adapts(layer):

@@ -13,7 +13,7 @@ def draw(figure: Any, runs: dict[str, Run]) -> None:
     """Above, how often each peer accepted each other. Below, whom the honest accepted by round."""
     axes = figure.subplots(2, len(runs), squeeze=False)
     for (above, below), (title, run) in zip(axes.T, runs.items(), strict=True):
-        accepted, attackers = _acceptance(run)
+        accepted, attackers = of(run)
         rounds, clients, _ = accepted.shape
         honest = np.setdiff1d(np.arange(clients), attackers)
         shades = {"vmin": 0, "vmax": 1, "cmap": "Blues", "aspect": "auto", "interpolation": "none"}
@@ -34,7 +34,7 @@ def draw(figure: Any, runs: dict[str, Run]) -> None:
     )
 
 
-def _acceptance(run: Run) -> tuple[Rows, list[int]]:
+def of(run: Run) -> tuple[Rows, list[int]]:
     """[rounds, receiver, sender] flags, and the attackers."""
     assert run.folder is not None
     assert run.summary is not None

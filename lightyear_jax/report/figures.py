@@ -18,9 +18,9 @@ from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.core.errors import human_bytes
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report import acceptance, heat_map, tables
+from lightyear_jax.report import acceptance, cases, classes, heat_map, tables, trust
 from lightyear_jax.report.leaderboard import Leaderboard
-from lightyear_jax.report.results import Group, Run
+from lightyear_jax.report.results import Group, Run, are_fractions
 from lightyear_jax.report.tables import Layout
 
 T = TypeVar("T")
@@ -93,11 +93,37 @@ class Figures:
             yield heat_map.draw(board, self.label)
 
     def acceptance(self) -> Iterator[Figure]:
-        """For the first seed of each cell of the last column that has such records."""
         if runs := self._selecting_runs:
             figure = Figure(figsize=(1 + 2 * len(runs), 4.4), layout="constrained")
             acceptance.draw(figure, runs)
             yield figure
+
+    def trust(self) -> Iterator[Figure]:
+        for figure, panels in _pages(list(self._selecting_runs.items()), 2.9):
+            for ax, (title, run) in panels:
+                trust.draw(ax, run)
+                ax.set_title(title)
+            figure.supxlabel(
+                "An arrow points to the peer that was accepted, and is darker the more often.",
+                size=8,
+            )
+            yield figure
+
+    def classes(self) -> Iterator[Figure]:
+        return self._run_pages(self._detailed_runs, classes.draw_map)
+
+    def confusion(self) -> Iterator[Figure]:
+        runs = {
+            k: run
+            for k, run in self._detailed_runs.items()
+            if classes.confusion_of(run) is not None
+        }
+        return self._run_pages(runs, classes.draw_confusion)
+
+    def cases(self) -> Iterator[Figure]:
+        for title, run in self._detailed_runs.items():
+            if run.folder and (found := run.folder.cases) and (about := run.folder.description):
+                yield cases.draw(found, about["classes"], title)
 
     def overview(self) -> Iterator[Figure]:
         """A sweep of one column, on one page."""
@@ -119,11 +145,11 @@ class Figures:
                 title = _title(group, [key for key in group.labels if key.startswith("data")])
                 title = f"{title}\n{_seed(group.done[0])}".strip()
                 mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
-        shared = len({tuple(classes) for classes, _ in mixes.values()}) == 1
+        shared = len({tuple(labels) for labels, _ in mixes.values()}) == 1
         for figure, panels in _pages(list(mixes.items())):
-            for ax, (title, (classes, counts)) in panels:
+            for ax, (title, (labels, counts)) in panels:
                 counts = counts[:_MOST_CLIENTS]
-                palette = mpl.colormaps["tab10" if len(classes) <= 10 else "tab20"]
+                palette = mpl.colormaps["tab10" if len(labels) <= 10 else "tab20"]
                 ends, edges = counts.cumsum(1), np.arange(len(counts) + 1) - 0.5
                 areas = [
                     ax.stairs(ends[:, label], edges, fill=True, color=palette(label % 20))
@@ -131,29 +157,45 @@ class Figures:
                 ]
                 ax.set(title=title, xlabel="client", ylabel="samples")
                 ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-                if len(classes) <= 20 and not shared:
-                    ax.legend(areas, classes[: len(areas)][::-1], title="class", fontsize=6)
-            if len(classes) <= 20 and shared:
-                names = classes[: len(areas)][::-1]
+                if len(labels) <= 20 and not shared:
+                    ax.legend(areas, labels[: len(areas)][::-1], title="class", fontsize=6)
+            if len(labels) <= 20 and shared:
+                names = labels[: len(areas)][::-1]
                 figure.legend(areas, names, title="class", loc="outside right upper")
             yield figure
 
     @cached_property
     def _selecting_runs(self) -> dict[str, Run]:
+        def selects(run: Run) -> bool:
+            records = run.folder.diagnostics if run.folder else []
+            is_whole = records and len(records) >= len(run.lines) and "accepted" in records[0]
+            return bool(is_whole and len(records[0]["accepted"]) <= _MOST_CLIENTS)
+
+        return self._examples(selects)
+
+    @cached_property
+    def _detailed_runs(self) -> dict[str, Run]:
+        return self._examples(lambda run: classes.model_shown(run) is not None)
+
+    def _examples(self, fits: Callable[[Run], bool]) -> dict[str, Run]:
+        """By their titles, the first seed of a few cells of the last column."""
         column = self.layout.column_of(self.groups[-1])
-        runs = {}
+        runs: dict[str, Run] = {}
         for group in self.groups:
-            run = next((run for run in group.runs if run.summary and run.folder), None)
-            if self.layout.column_of(group) == column and run and run.folder and run.summary:
-                records = run.folder.diagnostics
-                if (
-                    records
-                    and len(records) >= len(run.lines)
-                    and "accepted" in records[0]
-                    and len(records[0]["accepted"]) <= _MOST_CLIENTS
-                ):
-                    runs["\n".join(filter(None, [self._series(group), column, _seed(run)]))] = run
-        return dict(list(runs.items())[:6])
+            run = next((run for run in group.runs if run.summary), None)
+            if self.layout.column_of(group) == column and len(runs) < 6 and run and fits(run):
+                runs["\n".join(filter(None, [self._series(group), column, _seed(run)]))] = run
+        return runs
+
+    def _run_pages(
+        self, runs: dict[str, Run], draw: Callable[[Axes, Run], None]
+    ) -> Iterator[Figure]:
+        side = max(map(classes.inches, runs.values()), default=0)
+        for figure, panels in _pages(list(runs.items()), side):
+            for ax, (title, run) in panels:
+                draw(ax, run)
+                ax.set_title(title)
+            yield figure
 
     @cached_property
     def _privacy_keys(self) -> list[str]:
@@ -200,12 +242,13 @@ class Figures:
         self, ax: Axes, points: list[tuple[float, list[float]]], style: dict[str, Any]
     ) -> None:
         """The mean over seeds, in a band of one standard deviation."""
-        scale = 100 if tables.is_fraction(self.metric) else 1
+        scale = 100 if are_fractions(self.groups, self.metric) else 1
         x = [place for place, _ in points]
         mean = scale * np.array([np.mean(seeds) if seeds else np.nan for _, seeds in points])
         deviation = scale * np.array([tables.spread(seeds) or 0 for _, seeds in points])
         ax.plot(x, mean, marker="o" if len(x) < 10 else None, **style)
-        band = np.clip([mean - deviation, mean + deviation], 0, 100 if scale > 1 else None)
+        band = np.array([mean - deviation, mean + deviation])
+        band = band.clip(0, 100) if scale > 1 else band
         ax.fill_between(x, *band, color=style["color"], alpha=0.1, lw=0)
         if (place := ax.get_subplotspec()) and place.is_first_col():
             ax.set_ylabel(textwrap.fill(self.label, 30))
@@ -268,7 +311,7 @@ class Figures:
 
 _NAMES = (
     *("overview", "curves", "bytes", "attackers", "epsilon"),
-    *("leaderboard", "acceptance", "class_mix"),
+    *("leaderboard", "classes", "confusion", "cases", "trust", "acceptance", "class_mix"),
 )
 
 
@@ -280,12 +323,14 @@ def _title(group: Group, keys: Sequence[str]) -> str:
     return "\n".join(f"{key} = {group.names[key]}" for key in keys)
 
 
-def _pages(panels: list[T]) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:
+def _pages(
+    panels: list[T], side: float | None = None
+) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:
+    """Panels are squares of `side` inches, or else leave room for a legend."""
     for start in range(0, len(panels), _MOST_PANELS):
         page = panels[start : start + _MOST_PANELS]
         columns = min(len(page), 4 if len(page) in (4, 7, 8) or len(page) > 9 else 3)
         rows = -(-len(page) // columns)
-        figure = Figure(
-            figsize=(max(5.5, 1.6 + 2.3 * columns), 0.7 + 2.1 * rows), layout="constrained"
-        )
+        size = (max(5.5, 1.6 + 2.3 * columns), 0.7 + 2.1 * rows)
+        figure = Figure((side * columns, side * rows) if side else size, layout="constrained")
         yield figure, [(figure.add_subplot(rows, columns, i), p) for i, p in enumerate(page, 1)]

@@ -1,7 +1,8 @@
-"""Tables as Markdown, LaTeX, CSV and terminal text. Users' names stay text in each."""
+"""Tables as Markdown, LaTeX, HTML and terminal text. Users' names stay text in each."""
 
 import re
 from collections.abc import Callable
+from html import escape
 
 import rich.box
 import rich.table
@@ -31,6 +32,10 @@ def latex(table: Table) -> str:
         body = body.replace(r"\hline", rf"\{rule}rule", 1)
     caption = rf"\caption{{{tex.escaped(table.title)}}}"
     return "\n".join([r"\begin{table}", r"\centering", caption, body, r"\end{table}", ""])
+
+
+def html(table: Table) -> str:
+    return _tabulated(table, escape, "unsafehtml")  # which leaves the escaping to us
 
 
 def _tabulated(table: Table, escaped: Callable[[str], str], format: str) -> str:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lightyear_jax.report import tables
-from lightyear_jax.report.results import Group
+from lightyear_jax.report.results import COSTS, Group
 from lightyear_jax.report.tables import Table
 
 _SUCCESS = "attack_success"
@@ -26,7 +26,7 @@ class Leaderboard:
     def of(cls, groups: list[Group], metric: str, best: bool) -> "Leaderboard | None":
         """None unless the sweep varies the attack, and the metric is a score."""
         labels = groups[0].labels
-        if not (labels.keys() & {"attack", "attack.name"} and tables.is_fraction(metric)):
+        if not (labels.keys() & {"attack", "attack.name"} and metric not in COSTS):
             return None
         attack = [key for key in labels if key.partition(".")[0] == "attack"]
         attack = [key for key in attack if key != "attack.clients"]
@@ -89,9 +89,14 @@ class Leaderboard:
         return min(known, key=lambda name: self._merit(cells[name], metric), default=None)
 
     def _merit(self, group: Group, metric: str) -> tuple[float, float]:
-        mean = self.mean(group, metric) * (-1 if metric in _LOWER_IS_BETTER else 1)
+        mean = self.mean(group, metric) * sign(group, metric)
         diverged = 0 if metric == _SUCCESS else group.statuses["diverged"] / len(group.runs)
         return -diverged, 0 if math.isnan(mean) else mean
+
+
+def sign(group: Group, metric: str) -> int:
+    """−1 where less is better."""
+    return -1 if metric in _LOWER_IS_BETTER else min(run.sign(metric) for run in group.runs)
 
 
 def _name_in_table(group: Group, otherwise: str) -> str:

@@ -10,7 +10,19 @@ from typing import Any
 
 from lightyear_jax.core.accounting import epsilon_of
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.tasks import ERRORS, QUANTITIES
 from lightyear_jax.runs.folder import Record, RunFolder, read_versioned
+
+SCORES = {
+    "honest_mean": "honest clients' mean {}",
+    "honest_worst": "worst honest client's {}",
+    "honest_std": "deviation of {} across honest clients",
+    "all_mean": "all clients' mean {}",
+    "validation_mean": "honest clients' validation {}",
+    "global": "global model's {}",
+}
+"""The keys that hold the run's metric, and what each means."""
+COSTS = ("round", "seconds", "bytes_sent", "bytes_total")
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,22 @@ class Run:
     @cached_property
     def summary(self) -> Record | None:
         return self.folder.summary if self.folder else None
+
+    @cached_property
+    def details(self) -> Record | None:
+        """Unless they are of a longer run in its folder."""
+        found = self.folder.details if self.folder and self.status == "done" else None
+        return found if found and found["round"] == len(self.lines) else None
+
+    def measure(self, key: str) -> str:
+        """The metric that a key of its lines is in, such as mae for mae_global; or else the key."""
+        if key in SCORES:
+            return str(self.summary["metric"]) if self.summary else "score"
+        return next((key.removesuffix(f"_{one}") for one in SCORES if key.endswith(f"_{one}")), key)
+
+    def sign(self, key: str) -> int:
+        """−1 where less is better."""
+        return -1 if self.measure(key) in ERRORS else 1
 
     @cached_property
     def status(self) -> str:
@@ -69,7 +97,8 @@ class Run:
         if not best:
             return self.lines[-1]
         validated = [line for line in self.lines if line.get("validation_mean") is not None]
-        return max(validated, key=lambda line: line["validation_mean"], default={})
+        sign = self.sign("validation_mean")
+        return max(validated, key=lambda line: sign * line["validation_mean"], default={})
 
 
 @dataclass(frozen=True)
@@ -104,6 +133,26 @@ class Group:
     def statuses(self) -> Counter[str]:
         return Counter(run.status for run in self.runs)
 
+    def by_seed(self, key: str, best: bool) -> dict[int, float]:
+        found = {run.entry["seed"]: run.reported(best).get(key) for run in self.done}
+        return {seed: value for seed, value in found.items() if value is not None}
+
+    def is_fraction(self, key: str) -> bool:
+        return all(is_share(run.measure(key)) for run in self.runs)
+
+
+def is_share(measure: str) -> bool:
+    """Whether it is shown in per cent."""
+    return measure not in (*QUANTITIES, *COSTS)
+
+
+def are_fractions(groups: list[Group], key: str) -> bool:
+    return all(group.is_fraction(key) for group in groups)
+
+
+def numbers(line: Record) -> Record:
+    return {key: value for key, value in line.items() if type(value) in (int, float)}
+
 
 def read_runs(root: Path) -> list[Run]:
     if manifest := read_versioned(root / "sweep.json"):
@@ -133,16 +182,15 @@ def labels_of(run: Run) -> dict[str, Any]:
 
 
 def group(runs: list[Run], best: bool) -> list[Group]:
-    """A group a cell, holding the candidate whose mean `validation_mean` over seeds is highest."""
+    """A group a cell, holding the candidate whose mean `validation_mean` over seeds is best."""
     cells: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         cells[repr(labels_of(run))][repr(run.entry["candidate"])].append(run)
 
     def merit(seeds: list[Run]) -> tuple[int, float]:
-        scores = [
-            run.reported(best).get("validation_mean") for run in seeds if run.status == "done"
-        ]
-        known = [score for score in scores if score is not None]
+        key = "validation_mean"
+        scores = [(run, run.reported(best).get(key)) for run in seeds if run.status == "done"]
+        known = [run.sign(key) * score for run, score in scores if score is not None]
         return len(known), statistics.fmean(known) if known else -math.inf
 
     groups, names = [], _names([labels_of(run) for run in runs])

@@ -9,7 +9,6 @@ from lightyear_jax.report.results import Group, Run, text
 from lightyear_jax.runs.folder import Record
 
 PROBLEMS = ("diverged", "refused", "failed", "missing")
-_NOT_FRACTIONS = {"round", "seconds", "bytes_sent", "bytes_total"}
 
 
 @dataclass(frozen=True)
@@ -60,26 +59,31 @@ class Layout:
 
 
 def values(group: Group, metric: str, best: bool) -> list[float]:
-    found = (run.reported(best).get(metric) for run in group.done)
-    return [value for value in found if value is not None]
+    return list(group.by_seed(metric, best).values())
 
 
 def first_at(run: Run, metric: str, target: float) -> Record | None:
-    """The first evaluated round whose `metric` is at least `target`."""
-    reached = (
-        line for line in run.lines if line.get(metric) is not None and line[metric] >= target
-    )
-    return next(reached, None)
+    """The first evaluated round whose `metric` is `target` or better."""
+    scored = (line for line in run.lines if line.get(metric) is not None)
+    return next((line for line in scored if run.sign(metric) * (line[metric] - target) >= 0), None)
 
 
 def spread(numbers: list[float]) -> float | None:
     return statistics.stdev(numbers) if len(numbers) > 1 else None
 
 
+def writer(is_fraction: bool) -> Callable[[float], str]:
+    return (lambda number: f"{100 * number:.1f}") if is_fraction else "{:.4g}".format
+
+
+def mean_and_spread(numbers: list[float], show: Callable[[float], str]) -> str:
+    deviation = spread(numbers)
+    return show(statistics.fmean(numbers)) + ("" if deviation is None else f" ± {show(deviation)}")
+
+
 def score_cell(group: Group, metric: str, best: bool) -> str:
-    numbers = values(group, metric, best)
-    show = "{:.4g}".format if metric in _NOT_FRACTIONS else lambda number: f"{100 * number:.1f}"
-    return _cell(group, numbers, show, "without a score")
+    show = writer(group.is_fraction(metric))
+    return _cell(group, values(group, metric, best), show, "without a score")
 
 
 def target_cell(group: Group, metric: str, target: float, cost: str) -> str:
@@ -97,12 +101,4 @@ def _cell(group: Group, numbers: list[float], show: Callable[[float], str], lack
     notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     if not numbers:
         return notes
-    deviation = spread(numbers)
-    figure = show(statistics.fmean(numbers)) + (
-        "" if deviation is None else f" ± {show(deviation)}"
-    )
-    return f"{figure} ({len(numbers)}{notes and f'; {notes}'})"
-
-
-def is_fraction(metric: str) -> bool:
-    return metric not in _NOT_FRACTIONS
+    return f"{mean_and_spread(numbers, show)} ({len(numbers)}{notes and f'; {notes}'})"

@@ -8,20 +8,12 @@ from pathlib import Path
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.host import files
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.report import formats, results, tables
+from lightyear_jax.report import classes, comparison, formats, page, results, tables
+from lightyear_jax.report import tensorboard as scalars
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout, Table
 from lightyear_jax.runs.folder import Record
-
-_MEANINGS = {
-    "honest_mean": "honest clients' mean {}",
-    "honest_worst": "worst honest client's {}",
-    "honest_std": "deviation of {} across honest clients",
-    "all_mean": "all clients' mean {}",
-    "validation_mean": "honest clients' validation {}",
-    "global": "global model's {}",
-}
 
 
 def report(
@@ -31,19 +23,24 @@ def report(
     rows: Sequence[str] = (),
     columns: Sequence[str] = (),
     best: bool = False,
+    against: str | None = None,
+    tensorboard: bool = False,
 ) -> None:
     """Print the main tables, and write all tables and figures into `folder`."""
     runs = results.read_runs(folder)
     groups = results.group(runs, best)
     layout = Layout.of(groups, rows, columns)
     metric = _metric(runs, metric)
-    if target is not None and not (tables.is_fraction(metric) and 0 <= target <= 1):
+    is_fraction = results.are_fractions(groups, metric)
+    if target is not None and (metric in results.COSTS or (is_fraction and not 0 <= target <= 1)):
         raise InputError(f"--target {target:g} is not a score. Give a fraction, such as 0.85.")
+    if tensorboard:
+        scalars.write(runs, folder / "tensorboard")
     names = {run.summary["metric"].replace("_", " ") for run in runs if run.summary}
 
     def meaning(key: str) -> str:
-        unit = " (%)" if tables.is_fraction(key) else ""
-        return _MEANINGS.get(key, key).format(" or ".join(sorted(names)) or "score") + unit
+        unit = " (%)" if results.are_fractions(groups, key) else ""
+        return results.SCORES.get(key, key).format(" or ".join(sorted(names)) or "score") + unit
 
     def scores(key: str) -> Table:
         when = "the round of best validation score" if best else "the last round"
@@ -55,19 +52,28 @@ def report(
         main.append(board.table(meaning(metric)))
     if target is not None:
         for cost, name in {"round": "Rounds", "bytes_total": "Bytes sent"}.items():
-            title = f"{name} until the {meaning(metric)} first reaches {100 * target:g}."
+            shown = 100 * target if is_fraction else target
+            title = f"{name} until the {meaning(metric)} first reaches {shown:g}."
             cell = partial(tables.target_cell, metric=metric, target=target, cost=cost)
             main.append(layout.table(title, groups, cell))
+    if differences := against and comparison.against(groups, against, metric, best):
+        main.append(comparison.table(differences, str(against), metric, meaning(metric)))
     if tuned := [group for group in groups if group.tuned]:
         main.append(layout.table("Options chosen on validation data.", tuned, tables.tuned_cell))
     extras = ["honest_worst", "honest_std"] if metric == "honest_mean" else []
     everything = [*main, *map(scores, extras)]
+    everything += filter(None, [classes.pooled_table(groups)])
     contents = {
         "table.md": "\n".join(map(formats.markdown, everything)),
         "table.tex": "\n".join(map(formats.latex, everything)),
         "table.csv": as_csv(_cells(groups, [metric, *extras], best, target)),
         "tidy.csv": as_csv(_tidy(runs, groups)),
     }
+    if by_class := list(classes.rows(groups)):
+        contents["scores.csv"] = as_csv(by_class)
+    if differences:
+        about = {"against": against, "metric": metric}
+        contents["against.csv"] = as_csv(about | one.record() for one in differences)
     for table in main:
         formats.show(table)
     for name, content in contents.items():
@@ -76,21 +82,23 @@ def report(
     from lightyear_jax.report.figures import Figures  # Matplotlib is slow to import
 
     figures = Figures(groups, layout, metric, best, meaning(metric)).write(folder / "figures")
-    print(f"Tables: {folder / 'table'}.md, .tex and .csv. Every number: {folder / 'tidy.csv'}.")
+    files.write_atomically(
+        folder / "report.html", page.of(folder.resolve().name, everything, figures)
+    )
+    print(f"Everything on one page: {folder / 'report.html'}")
+    print(f"Tables, in {folder}: {', '.join(contents)}.")
     print(f"Figures, also as PDF, in {folder / 'figures'}: {', '.join(f.name for f in figures)}.")
-
-
-def _numbers(line: Record) -> Record:
-    return {key: value for key, value in line.items() if type(value) in (int, float)}
 
 
 def _metric(runs: list[Run], asked: str | None) -> str:
     last_lines = [run.lines[-1] for run in runs if run.lines]
-    known = dict.fromkeys(key for line in last_lines for key in _numbers(line))
+    known = dict.fromkeys(key for line in last_lines for key in results.numbers(line))
     if asked is None:
         return "global" if "global" in known and "honest_mean" not in known else "honest_mean"
-    if asked not in known and asked not in _MEANINGS:
-        raise InputError(f"No run has the metric {asked}. {suggest(asked, known or _MEANINGS)}")
+    if asked not in known and asked not in results.SCORES:
+        raise InputError(
+            f"No run has the metric {asked}. {suggest(asked, known or results.SCORES)}"
+        )
     return asked
 
 
@@ -127,6 +135,6 @@ def _tidy(runs: list[Run], groups: list[Group]) -> Iterator[Record]:
         if not run.lines:
             yield about
         for line in run.lines:
-            for metric, value in _numbers(line).items():
+            for metric, value in results.numbers(line).items():
                 if metric != "round":
                     yield {**about, "round": line["round"], "metric": metric, "value": value}

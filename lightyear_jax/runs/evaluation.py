@@ -1,6 +1,7 @@
 """Scoring a state. A score that does not exist is None, with a reason."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -89,6 +90,24 @@ def ranked_average(experiment: Experiment, programs: Programs, state: State) -> 
     return {order: [_number(score) for score in curve] for order, curve in curves.items()}
 
 
+def on_test_set(
+    fn: Callable[[Variables, Samples], Tree], model: Variables, federation: Federation
+) -> Tree:
+    """`fn`'s [rows, ...] results on the source's test set. Each device takes a part of it."""
+    test, axis = federation.global_test, federation.axis
+    assert test is not None
+    part = -(-test.capacity // axis.mesh.size)
+
+    def of_part(start: Array, model: Variables, test: Samples) -> Tree:
+        rows = jnp.minimum(start + jnp.arange(part), test.capacity - 1)
+        own = test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(part))
+        room = test.chunk and test.chunk * axis.chunk  # there is only one model
+        return fn(model, own.replace(chunk=room))
+
+    parts = axis.map(of_part, part * jnp.arange(axis.mesh.size), shared=(model, test))
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: test.capacity], parts)
+
+
 def _number(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
 
@@ -140,18 +159,9 @@ def _scores(
     if (test := federation.global_test) is None or not method.has_global_score:
         return per_client, None
     model = method.global_model(state)
-    part = -(-test.capacity // federation.axis.mesh.size)
-
-    def of_part(start: Array, model: Variables, test: Samples) -> metrics.Tally:
-        """Every device holds the whole set, and scores its own part of it."""
-        rows = jnp.minimum(start + jnp.arange(part), test.capacity - 1)
-        own = test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(part))
-        own = own.replace(chunk=test.chunk and test.chunk * axis.chunk)  # one model has the room
-        return metrics.tally(names, partial(logits, model), own)
-
-    starts = part * jnp.arange(federation.axis.mesh.size)
-    parts = axis.map(of_part, starts, shared=(model, test))
-    rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: test.capacity], parts)
+    rows = on_test_set(
+        lambda model, part: metrics.tally(names, partial(logits, model), part), model, federation
+    )
     overall, _ = metrics.combine(names, rows, test)
     return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]
 

@@ -27,11 +27,11 @@ from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
-from lightyear_jax.models import catalogue, patterns, pretrained
+from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.network import topology
-from lightyear_jax.runs import devices, placement, trials
+from lightyear_jax.runs import devices, placement, starting, trials
 from lightyear_jax.runs.placement import Footprint
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.training import optimizers, sample_space
@@ -158,10 +158,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         raise InputError(
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
         )
-    weights = None
-    if config.model.head.pretrained:
-        file = pretrained.locate(config.model.head.pretrained)
-        weights = pretrained.read(file, config.model.name, base.shapes)
+    weights, scales = starting.pretrained(config, dataset, base)
     arrays_on = partial(
         ClientArrays,
         dataset,
@@ -170,6 +167,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         capacities,
         config.train.class_weights,
         config.train.batch_size,
+        brought=scales,
     )
     arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
     read = shared and (*shared, placement.side_by_side(method, arrays.axis))

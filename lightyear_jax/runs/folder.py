@@ -1,14 +1,18 @@
 """A run's folder: its records, its lock, and whether a config may continue it."""
 
+import io
 import json
 import os
 import tomllib
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+from numpy.typing import NDArray
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, fingerprints
@@ -58,6 +62,27 @@ class RunFolder:
     @property
     def diagnostics(self) -> list[Record]:
         return self._lines("diagnostics.jsonl")
+
+    @property
+    def details(self) -> Record | None:
+        """The last round's scores by client, site and class, if they were stored."""
+        try:
+            return read_versioned(self.path / "details.json")
+        except DamagedError:
+            warn(f"{self.path / 'details.json'} is damaged, and is left out.")
+            return None
+
+    @property
+    def cases(self) -> dict[str, NDArray[Any]]:
+        """Each site's best, median and worst mask; empty for other tasks."""
+        try:
+            with np.load(self.path / "cases.npz") as arrays:
+                return dict(arrays)
+        except FileNotFoundError:
+            return {}
+        except (zipfile.BadZipFile, ValueError, EOFError):
+            warn(f"{self.path / 'cases.npz'} is damaged, and is left out.")
+            return {}
 
     def warn_of_damage(self, name: str) -> None:
         warn(
@@ -123,7 +148,8 @@ class RunFolder:
             self._write("run.json", description)
         for leftover in self.path.glob(".*.partial"):
             leftover.unlink()
-        (self.path / "summary.json").unlink(missing_ok=True)
+        for name in ("summary.json", "details.json", "cases.npz"):
+            (self.path / name).unlink(missing_ok=True)
         self.write_config(config)
         for name in _LOGS:
             kept = (json.dumps(line) + "\n" for line in self._lines(name) if line["round"] <= round)
@@ -144,11 +170,19 @@ class RunFolder:
             with (self.path / name).open("a") as file:
                 os.fsync(file.fileno())
 
+    def write_details(self, details: Record, cases: dict[str, Any]) -> None:
+        self._write("details.json", details, indent=None)
+        if cases:
+            np.savez_compressed(buffer := io.BytesIO(), **cases)
+            files.write_atomically(self.path / "cases.npz", buffer.getvalue())
+
     def finish(self, summary: Record) -> None:
         self._write("summary.json", summary)
 
-    def _write(self, name: str, record: Record) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1, allow_nan=False)
+    def _write(self, name: str, record: Record, indent: int | None = 1) -> None:
+        text = json.dumps(
+            {"format_version": FORMAT_VERSION, **record}, indent=indent, allow_nan=False
+        )
         files.write_atomically(self.path / name, text + "\n")
 
     def _lines(self, name: str) -> list[Record]:
@@ -161,6 +195,11 @@ class RunFolder:
             except ValueError:
                 break
         return lines
+
+
+def client_names(description: Record) -> list[str]:
+    """The site that each client is; empty unless the sites are the clients."""
+    return list(description["sites"]) if description["identity"]["data.partition"] == "site" else []
 
 
 def claim(folder: Path, marker: str, kind: str) -> None:

@@ -42,7 +42,7 @@ def description(experiment: Experiment) -> Record:
         "sites": [dataset.sites[site] for site in dataset.client_sites],
         "image": list(dataset.x.shape[1:]),
         "projection": experiment.config.traits.input_projection,
-        "white": pixels.white(dataset.x),
+        "white": pixels.white_in(dataset),
         "mean": mean.tolist(),
         "std": std.tolist(),
         "class_mix": mixes,

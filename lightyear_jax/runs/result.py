@@ -1,7 +1,7 @@
 """A finished run, in memory or read back from its folder."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 
 from lightyear_jax.config import identity, parsing
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, spelled, suggest, warn
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.runs import checkpoints, prediction
-from lightyear_jax.runs.folder import Record, RunFolder
+from lightyear_jax.runs.folder import Record, RunFolder, client_names
 
 Weights = tuple[Variables, Variables, Variables]
 """The variables that clients have in common, a stack of their own, and the global model."""
@@ -65,28 +66,53 @@ class Result:
     def global_model(self) -> Variables:
         return self._opened[1][2]
 
-    def client_model(self, client: int) -> Variables:
-        """One client's variables."""
-        if client not in range(clients := len(self.summary["per_client"])):
-            raise InputError(f"There is no client {client}. Give 0 to {clients - 1}.")
+    def client_model(self, client: int | str) -> Variables:
+        """One client's variables, by its id or its site's name."""
         common, own, _ = self._opened[1]
-        return dict(trees.joined(trees.take(own, client), common))
+        return dict(trees.joined(trees.take(own, self._id_of(client)), common))
 
     def standardised(self, images: ArrayLike | Sequence[Any]) -> Rows:
         """Raw pixels, as `predict` takes them, turned into the batch that the model takes."""
-        return np.concatenate(list(prediction.batches(images, self._description, self.model.chunk)))
+        samples = prediction.standardised(images, self._description)
+        return np.concatenate([*prediction.batches(samples, self._description, self.model.chunk)])
 
-    def predict(self, images: ArrayLike | Sequence[Any], client: int | None = None) -> Rows:
+    def predict(self, images: ArrayLike | Sequence[Any], client: int | str | None = None) -> Rows:
         """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
 
         `images` are raw pixels: a batch, one image, or a list of arrays or Pillow images of any
         sizes. They are resized, brought to the training data's scale and standardised here.
+        Volumes, features, tokens and texts are given likewise. A regression returns quantities.
         """
+        samples = prediction.standardised(images, self._description)
+        return np.concatenate(list(self._outputs(samples, client)))
+
+    def _outputs(self, samples: Iterator[Rows], client: int | str | None) -> Iterator[Rows]:
         variables = self.global_model if client is None else self.client_model(client)
-        batches = prediction.batches(images, self._description, self.model.chunk)
-        return np.concatenate(
-            [np.asarray(self.model.logits(variables, jnp.asarray(x))) for x in batches]
-        )
+        scale = self._description.get("target_scale")
+        for x in prediction.batches(samples, self._description, self.model.chunk):
+            outputs = np.asarray(self.model.logits(variables, jnp.asarray(x)))
+            if scale:
+                mean, std = np.array(scale, outputs.dtype)
+                outputs = outputs[:, -len(mean) :] * std + mean
+            yield outputs
+
+    @property
+    def _task(self) -> Task:
+        if "task" in self._description:
+            return Task(self._description["task"])
+        has_masks = self.model.anatomy.program.result.ndim > 2  # earlier releases had two tasks
+        return Task.SEGMENTATION if has_masks else Task.CLASSIFICATION
+
+    def _id_of(self, client: int | str) -> int:
+        sites, clients = client_names(self._description), len(self.summary["per_client"])
+        if isinstance(client, str) and sites:
+            if (site := client if client in sites else spelled(client, sites)) is None:
+                raise InputError(f"No client is the site {client}. {suggest(client, sites)}")
+            return sites.index(site)
+        if client not in range(clients):
+            why = "; this run's clients are no sites" if isinstance(client, str) else ""
+            raise InputError(f"There is no client {client}{why}. Give 0 to {clients - 1}.")
+        return int(client)
 
 
 def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
@@ -103,6 +129,11 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
     metrics = folder.metrics
     if summary and len(metrics) < summary["round"]:
         warn(f"{folder.path / 'metrics.jsonl'} is cut short. Run its command again to restore it.")
+    if (folder.path / "sweep.json").exists():
+        raise InputError(
+            f"{folder.path} is a sweep. Give one of its runs, in {folder.path / 'runs'}; the run "
+            "column of its tidy.csv says which is which."
+        )
     if description is None or summary is None:
         raise InputError(
             f"{folder.path} holds no finished run. Run its command again to finish it."

@@ -4,13 +4,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from lightyear_jax.config import dotted, loading, parsing
 from lightyear_jax.core.errors import warn
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.methods import State
-from lightyear_jax.runs import bursts, devices, evaluation, records, stopping
+from lightyear_jax.runs import bursts, details, devices, evaluation, records, starting, stopping
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
@@ -70,7 +71,17 @@ def execute(
             if devices.is_leader() and folder.config is None:
                 folder.write_config(records.as_toml(config.dotted_keys()))
             return load(out, model=config.model.part if config.model.name == FROM_PYTHON else None)
-        return _Run(experiment, folder).finish(watch)
+        return _Run(_as_begun(experiment, folder), folder).finish(watch)
+
+
+def _as_begun(experiment: Experiment, folder: RunFolder) -> Experiment:
+    data, stored = experiment.config.data, folder.description
+    if stored is None or data.mean is not None or data.std is not None:
+        return experiment
+    scales = starting.as_stored(experiment.arrays.brought, stored)
+    if scales is experiment.arrays.brought:
+        return experiment
+    return replace(experiment, arrays=replace(experiment.arrays, brought=scales))
 
 
 def is_finished(folder: RunFolder, rounds: int) -> bool:
@@ -118,6 +129,8 @@ class _Run:
                 if signal:
                     stopping.stop(signal)
             summary = self._summary(scores or self._evaluate())
+            if self.checkpoints and summary["status"] == "done":
+                self._store_details(has_global=summary["global"] is not None)
             if self.folder:
                 self.folder.finish(summary)
         if signals:
@@ -175,6 +188,12 @@ class _Run:
 
     def _evaluate(self) -> Record:
         return evaluation.evaluate(self.experiment, self.programs, self.state)
+
+    def _store_details(self, has_global: bool) -> None:
+        if details.are_wanted(self.experiment):
+            found = details.of(self.experiment, self.programs, self.state, has_global)
+            if self.folder:
+                self.folder.write_details(*found)
 
     def _is_save_due(self) -> bool:
         if every := self.config.checkpoint.every:

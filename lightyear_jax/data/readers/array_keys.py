@@ -60,6 +60,12 @@ def understand(names: Collection[str], origin: str) -> Keys:
     return keys._replace(unread=[name for name in meant if name not in keys.used])
 
 
+def inputs_among(names: Collection[str]) -> list[str]:
+    """The keys of images. Of several roles' images, the last role's."""
+    roles = {name: slot[0] for name in names if (slot := _slot(name)) and slot[1] == "x"}
+    return [name for name, role in roles.items() if role == max(roles.values())]
+
+
 def _slot(name: str) -> tuple[Role, str] | None:
     """The role and the side, x or y, of names such as `test_x`, `X_valid` and `images`."""
     for side, words in _SIDES.items():

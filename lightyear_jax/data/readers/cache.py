@@ -15,8 +15,8 @@ from lightyear_jax.core.errors import warn
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import machine
 
-_ARRAYS = ("x", "y", "role", "site", "patient")
-_LAYOUT = 3  # raise it whenever decoding changes
+_ARRAYS = ("x", "y", "role", "site", "patient", "files")
+_LAYOUT = 4  # raise it whenever decoding changes
 
 
 def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) -> Dataset:

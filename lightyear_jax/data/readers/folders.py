@@ -40,7 +40,7 @@ def images_under(root: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Mend or remove it.")
 
-    images, scans, others = [], [], []
+    images, scans, others = list[Path](), list[Path](), list[Path]()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         _check_descent(root, Path(folder))
         subfolders[:] = filter(visible, subfolders)

@@ -73,14 +73,17 @@ def decode(
     site, sites = encode([e.site for e in entries]) if entries[0].site else (None, ())
     roles = np.array([entry.role for entry in entries], np.int8)
     patient = _patients(entries, headers, roles)
-    return Dataset(x, labels[0], roles, labels[1], site, sites, patient, coding)
+    names = (
+        np.array([e.image.name for e in entries]) if isinstance(entries[0].image, Path) else None
+    )
+    return Dataset(x, labels[0], roles, labels[1], site, sites, patient, coding, names)
 
 
 def _labels(entries: Sequence[Entry], options: DataOptions, origin: str) -> targets.Targets | None:
     if entries[0].mask:
         return None
     rows = [dict(entry.columns or [("label", entry.label or "")]) for entry in entries]
-    columns: dict[str, Sequence[str]] = {name: [row[name] for row in rows] for name in rows[0]}
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
     return targets.of_sheet(Sheet(origin, columns, lambda row: entries[row].place), options)
 
 
@@ -168,9 +171,9 @@ def _common_shape(
     for entry, header in zip(entries, headers, strict=True):
         if form(header) != form(headers[0]):
             raise InputError(
-                f"{entry.image} is {_written(*header.size, header.channels)} and {entries[0].image} "
-                f"is {_written(*headers[0].size, headers[0].channels)}. Give images or volumes, "
-                "with one number of channels."
+                f"{entry.image} is {_written(*header.size, header.channels)} and "
+                f"{entries[0].image} is {_written(*headers[0].size, headers[0].channels)}. "
+                "Give images or volumes, with one number of channels."
             )
     sizes = Counter(header.size for header in headers)
     sides = options.sides(len(headers[0].size)) or sizes.most_common(1)[0][0]

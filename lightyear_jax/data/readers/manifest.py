@@ -79,6 +79,18 @@ def entries(path: Path, table: Table, options: DataOptions) -> list[Entry]:
     return found
 
 
+def listed_files(path: Path) -> list[Path]:
+    """The images of a table that need have no labels."""
+    table = tables.under_header(
+        path, lambda cells: bool({*map(names.bare, cells)} & {*_HEADERS["path"]})
+    )
+    if table is None or len(table) == 1:
+        raise InputError(f"{path} has no path column that lists images. Add one.")
+    header = list(map(names.bare, table[0][1]))
+    column = next(header.index(name) for name in _HEADERS["path"] if name in header)
+    return [_file(path.parent, row["path"]) for _, row in _rows(path, table, {"path": column})]
+
+
 def table_of(path: Path, options: DataOptions) -> Table | None:
     """None unless the file is a manifest."""
     given = map(names.bare, options.columns.get("label", ()))

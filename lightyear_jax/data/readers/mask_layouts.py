@@ -30,11 +30,12 @@ class _File(NamedTuple):
 
 def pairs(root: Path, paths: Sequence[Path]) -> list[tuple[Path, Path, tuple[str, ...]]]:
     """Each image, its mask, and the folders that name its site and split. Empty without masks."""
-    for way in (_by_decathlon, _by_folder, _by_ending, _by_format):
-        files = way(root, paths)
-        if any(file.is_mask for file in files):
-            return _paired(files)
-    return []
+    files = _told_apart(root, paths)
+    return _paired(files) if files else []
+
+
+def masks_among(root: Path, paths: Sequence[Path]) -> set[Path]:
+    return {file.path for file in _told_apart(root, paths) if file.is_mask}
 
 
 def warn_of_unpaired(entries: Sequence[Entry]) -> None:
@@ -53,6 +54,11 @@ def warn_of_unpaired(entries: Sequence[Entry]) -> None:
                 "If they are masks and their images, call the folders masks and images."
             )
             return
+
+
+def _told_apart(root: Path, paths: Sequence[Path]) -> list[_File]:
+    ways = (way(root, paths) for way in (_by_decathlon, _by_folder, _by_ending, _by_format))
+    return next((files for files in ways if any(file.is_mask for file in files)), [])
 
 
 def _without(words: str, name: str) -> str | None:

@@ -109,7 +109,8 @@ def _columns(
     machine.require_ram(4 * sum(file.stat().st_size for file in roles), f"Reading {source}", SHRINK)
     values: dict[str, list[Any]] = {}
     kinds: dict[str, Any] = {}
-    places, role = [], []
+    places: list[str] = []
+    role: list[Role] = []
     for file in roles:
         try:
             table = reader.ParquetFile(file).read()

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class Sheet:
     """`place` says where a row stands, for errors."""
 
     origin: str
-    columns: dict[str, Sequence[str]]
+    columns: Mapping[str, Sequence[str]]
     place: Callable[[int], str]
 
     @classmethod

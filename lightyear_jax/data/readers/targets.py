@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.core.tasks import Task
 from lightyear_jax.data.dataset import MAX_CLASSES, Rows, encode
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import sheets
@@ -29,7 +28,7 @@ def of_array(y: Rows, options: DataOptions, origin: str) -> Targets:
         table = y.reshape(len(y), -1).T.tolist()
         columns = dict(zip(_numbered(y), table, strict=True))
         return of_sheet(Sheet(origin, columns, lambda row: f"Row {row} of {origin}"), options)
-    if options.task == Task.REGRESSION or (options.task is None and _are_quantities(y, options)):
+    if options.task == "regression" or (options.task is None and _are_quantities(y, options)):
         with np.errstate(over="ignore"):
             return _finite(y.reshape(len(y), -1).astype(np.float32), origin), _numbered(y)
     if y.ndim == 1:
@@ -49,14 +48,14 @@ def of_sheet(sheet: Sheet, options: DataOptions, rows_a_class: float = 2) -> Tar
     """
     names = tuple(sheet.columns)
     cells, *others = sheet.columns.values()
-    if options.task == Task.REGRESSION or (
+    if options.task == "regression" or (
         options.task is None and _holds_quantities(sheet, options, rows_a_class)
     ):
         return np.stack(list(map(sheet.numbers, names)), 1), names
     if others:
         flags = np.stack([_flag_column(sheet, name) for name in names], 1)
         return _flags(flags, names, options, sheet.origin)
-    if options.task == Task.MULTILABEL or (options.task is None and lists_labels(cells)):
+    if options.task == "multilabel" or (options.task is None and lists_labels(cells)):
         return of_lists(_parts(cells, "[|;,]" if "|" not in "".join(cells) else "[|]"))
     y, classes = encode(cells)
     values = sheets.as_numbers(classes)
@@ -132,7 +131,7 @@ def _flag_column(sheet: Sheet, name: str) -> Rows:
 
 def _flags(y: Rows, names: tuple[str, ...], options: DataOptions, origin: str) -> Targets:
     is_one_hot = np.all(y.sum(1) == 1)
-    if is_one_hot and options.task == Task.CLASSIFICATION:
+    if is_one_hot and options.task == "classification":
         return y.argmax(1).astype(np.int32), names
     if is_one_hot and options.task is None:
         raise InputError(

@@ -1,0 +1,1 @@
+"""Files of weights: those that others publish, and those that a run exports."""

@@ -1,0 +1,30 @@
+"""Opening a safetensors file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from lightyear_jax.core.errors import InputError
+
+
+def read(file: Path) -> dict[str, NDArray[Any]]:
+    with _opened(file) as stored:
+        return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+
+
+def metadata(file: Path) -> dict[str, str]:
+    with _opened(file) as stored:
+        return stored.metadata() or {}
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, "numpy") as stored:
+            yield stored
+    except (SafetensorError, TypeError) as error:
+        raise InputError(f"{file} is not a safetensors file ({error}). Replace it.") from None

@@ -1,0 +1,90 @@
+"""A finished run's scores by client, site and class, and its best and worst masks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lightyear_jax.compute.samples import Samples, map_clients
+from lightyear_jax.core import trees
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.methods import Federation, State
+from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.runs import cases, evaluation
+from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.experiment import Experiment
+from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.scorecard import Answers, Scorecard
+from lightyear_jax.training.losses import outputs_for
+
+_MOST_ROWS = 20_000
+_MOST_BYTES = 2**29
+
+
+def are_wanted(experiment: Experiment) -> bool:
+    if (asked := experiment.config.eval.details) is not None:
+        return asked
+    dataset, clients = experiment.loaded.dataset, experiment.method.clients
+    each = dataset.y[0].size if dataset.segmentation else 4 * len(dataset.classes)
+    rows = clients * experiment.arrays.capacities[Role.TEST] + len(dataset.rows(Role.TEST))
+    return clients * len(dataset.classes) <= _MOST_ROWS and rows * each <= _MOST_BYTES
+
+
+def of(
+    experiment: Experiment, programs: Programs, state: State, has_global: bool
+) -> tuple[Record, dict[str, Rows]]:
+    """The content of `details.json`, and that of `cases.npz`."""
+    dataset, hands = experiment.loaded.dataset, experiment.arrays.assignment.test
+    own, overall = jax.device_get(programs.read(_outputs, state, has_global))
+    honest = [c for c, hand in enumerate(hands) if len(hand) and c not in experiment.attackers]
+    answers = {}
+    if honest:
+        answers["clients"] = Answers(
+            np.concatenate([hands[client] for client in honest]),
+            np.concatenate([own[client, : len(hands[client])] for client in honest]),
+            np.repeat(honest, [len(hands[client]) for client in honest]),
+        )
+    if has_global:
+        answers["global"] = Answers(dataset.rows(Role.TEST), overall, None)
+    cards = {model: Scorecard(dataset, one) for model, one in answers.items()}
+    record = {
+        "round": int(state.round),
+        "scores": [{"model": model, **row} for model, card in cards.items() for row in card.rows()],
+        "confusion": {model: card.confusion() for model, card in cards.items()},
+    }
+    shown = next(iter(cards.values()), None)
+    return record, cases.of(shown) if shown and dataset.segmentation else {}
+
+
+def _outputs(has_global: bool, method: Round[Any], state: State, federation: Federation) -> Tree:
+    """[clients, capacity, ...] on the clients' test splits, and [rows, ...] on the source's."""
+    logits = method.trainer.model.whole.logits
+    common, own = method.model_parts(state)
+
+    def of_client(samples: Samples, own: Variables, common: Variables) -> Array:
+        return _answered(partial(logits, trees.joined(own, common)), samples)
+
+    def of_global(model: Variables, samples: Samples) -> Array:
+        return _answered(partial(logits, model), samples)
+
+    by_client = map_clients(federation.axis, of_client, federation.test, own, shared=(common,))
+    if not has_global:
+        return by_client, None
+    return by_client, evaluation.on_test_set(of_global, method.global_model(state), federation)
+
+
+def _answered(predict: Callable[[Array], Array], samples: Samples) -> Array:
+    """A class a pixel, or else the logits, or the quantities."""
+
+    def of_batch(x: Array, y: Array) -> Array:
+        if Task.of(y) is Task.SEGMENTATION:
+            return predict(x).argmax(-1).astype(jnp.uint8)
+        return samples.in_own_units(outputs_for(predict(x), y))
+
+    return jnp.asarray(samples.map(of_batch))

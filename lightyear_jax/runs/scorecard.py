@@ -1,0 +1,190 @@
+"""Scores by class, from a model's answers on rows of a dataset. One that does not exist is None."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.data.dataset import MAX_MASK_CLASSES, Dataset, Rows
+from lightyear_jax.runs.folder import Record
+
+_COUNTS = ("samples", "true", "predicted")
+
+
+class Answers(NamedTuple):
+    """[n] rows of a dataset, the outputs for them, and the client whose model gave each."""
+
+    rows: Rows
+    outputs: Rows
+    clients: Rows | None
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    dataset: Dataset
+    answers: Answers
+
+    def rows(self) -> Iterator[Record]:
+        """For each scope a row over all classes, whose class is None, and then one for each."""
+        by_client = []
+        for client, members in self.clients.items():
+            by_client.append(self._scores(members))
+            sites = [name for name, own in self.sites.items() if np.isin(members, own).all()]
+            yield from _within("client", by_client[-1], client, *sites)
+        for site, members in self.sites.items():
+            yield from _within("site", self._scores(members), None, site)
+        yield from _within("pooled", self._scores(np.arange(len(self.truth))))
+        yield from _within("mean of clients", list(map(_mean_of, zip(*by_client, strict=True))))
+
+    def confusion(self) -> list[list[int]] | None:
+        """[true, predicted] counts of samples or pixels."""
+        classes = len(self.dataset.classes)
+        if not self.dataset.task.picks_one_class or classes > MAX_MASK_CLASSES:
+            return None
+        total = np.zeros(classes**2, int)
+        blocks = min(len(self.truth), 1 + self.truth.size // 2**22)
+        for true, given in zip(
+            *(np.array_split(a, blocks) for a in (self.truth, self.given)), strict=True
+        ):
+            pairs = (true.astype(int) * classes + given)[true < classes]
+            total += np.bincount(pairs, minlength=classes**2)
+        return list(total.reshape(classes, classes).tolist())
+
+    @cached_property
+    def truth(self) -> Rows:
+        return np.asarray(self.dataset.y[self.answers.rows])
+
+    @cached_property
+    def given(self) -> Rows:
+        """The answers, in the form of the labels."""
+        outputs, task = self.answers.outputs, self.dataset.task
+        if task is Task.CLASSIFICATION:
+            return np.asarray(outputs.argmax(1))
+        return outputs > 0 if task is Task.MULTILABEL else outputs
+
+    @cached_property
+    def clients(self) -> dict[int, Rows]:
+        """Each one's places among the answers."""
+        return {} if self.answers.clients is None else _places(self.answers.clients)
+
+    @cached_property
+    def sites(self) -> dict[str, Rows]:
+        if self.dataset.site is None:
+            return {}
+        places = _places(self.dataset.site[self.answers.rows])
+        return {self.dataset.sites[site]: own for site, own in places.items() if site >= 0}
+
+    @cached_property
+    def dice(self) -> Rows:
+        """[n]: each mask's mean Dice over the foreground classes that it has or is given."""
+        of_classes = self._dice_by_class[:, 1:]
+        nothing = np.where(self._pixel_counts[:, 1].any(1), 1, np.nan)
+        return np.where(np.isnan(of_classes).all(1), nothing, _known_mean(of_classes.T))
+
+    @cached_property
+    def _pixel_counts(self) -> Rows:
+        """[n, 3, classes]."""
+        return np.array(list(map(self._counted, self.truth, self.given)))
+
+    @cached_property
+    def _dice_by_class(self) -> Rows:
+        hits, true, given = self._pixel_counts.swapaxes(0, 1)
+        return _ratio(2 * hits, true + given)
+
+    def _counted(self, true: Rows, given: Rows) -> Rows:
+        """[3, classes]: how often each is rightly predicted, true, and predicted."""
+        if self.dataset.task is Task.MULTILABEL:
+            return np.array([(true & given).sum(0), true.sum(0), given.sum(0)])
+        classes = len(self.dataset.classes)
+        true, given = true[true < classes], given[true < classes]
+        return np.array(
+            [np.bincount(a, minlength=classes) for a in (true[true == given], true, given)]
+        )
+
+    def _scores(self, members: Rows) -> list[Record]:
+        is_regression = self.dataset.task is Task.REGRESSION
+        overall, by_class = (self._errors if is_regression else self._agreement)(members)
+        means = {key: _known_mean(one) for key, one in by_class.items() if key not in _COUNTS}
+        return [
+            {"class": None, "samples": len(members), **means, **overall},
+            *(
+                {"class": name, "samples": len(members)} | {k: v[at] for k, v in by_class.items()}
+                for at, name in enumerate(self.dataset.classes)
+            ),
+        ]
+
+    def _errors(self, members: Rows) -> tuple[Record, dict[str, Rows]]:
+        true = self.truth[members].astype(float)
+        errors, variance = self.given[members] - true, (true - true[0]).var(0)
+        squared = np.square(errors).mean(0)
+        found = {"mae": np.abs(errors).mean(0), "rmse": squared**0.5, "bias": errors.mean(0)}
+        return {}, found | {"r2": 1 - _ratio(squared, variance)}
+
+    def _agreement(self, members: Rows) -> tuple[Record, dict[str, Rows]]:
+        task = self.dataset.task
+        if task is Task.SEGMENTATION:
+            hits, true, given = self._pixel_counts[members].sum(0)
+        else:
+            hits, true, given = self._counted(self.truth[members], self.given[members])
+        found = {"true": true, "predicted": given, "precision": _ratio(hits, given)}
+        found |= {"recall": _ratio(hits, true), "f1": _ratio(2 * hits, true + given)}
+        found["iou"] = _ratio(hits, true + given - hits)
+        overall = {"accuracy": _ratio(hits.sum(), true.sum())}
+        if task is Task.SEGMENTATION:
+            found["dice"] = _known_mean(self._dice_by_class[members])
+            overall["dice"] = _known_mean(self.dice[members])
+        elif task is Task.MULTILABEL:
+            pairs = zip(self.truth[members].T, self.answers.outputs[members].T, strict=True)
+            found["auroc"] = np.array([_auroc(*pair) for pair in pairs])
+            overall["accuracy"] = np.mean(self.truth[members] == self.given[members])
+        return overall, found
+
+
+def _within(
+    scope: str, rows: list[Record], client: int | None = None, site: str | None = None
+) -> Iterator[Record]:
+    for row in rows:
+        values = {key: _plain(value) for key, value in row.items() if key != "class"}
+        yield {"scope": scope, "client": client, "site": site, "class": row["class"], **values}
+
+
+def _mean_of(rows: tuple[Record, ...]) -> Record:
+    """Counts add up, and a score is the mean of the clients that have it."""
+
+    def of_key(key: str) -> float:
+        known = [row[key] for row in rows if not math.isnan(row[key])]
+        return sum(known) if key in _COUNTS else statistics.fmean(known or [math.nan])
+
+    return {key: value if key == "class" else of_key(key) for key, value in rows[0].items()}
+
+
+def _plain(value: float) -> float | None:
+    if isinstance(value, int | np.integer):
+        return int(value)
+    return float(f"{value:.7g}") if math.isfinite(value) else None
+
+
+def _places(codes: Rows) -> dict[int, Rows]:
+    order = np.argsort(codes, kind="stable")
+    values, starts = np.unique(codes[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def _ratio(above: Rows, below: Rows) -> Rows:
+    return np.asarray(above / np.where(below > 0, below, np.nan))
+
+
+def _known_mean(values: Rows) -> Rows:
+    """Along the first axis, without the NaNs."""
+    return _ratio(np.nansum(values, 0), np.count_nonzero(~np.isnan(values), axis=0))
+
+
+def _auroc(flags: Rows, scores: Rows) -> Rows:
+    others = np.sort(scores[~flags])
+    below = sum(np.searchsorted(others, scores[flags], side).sum() for side in ("left", "right"))
+    return _ratio(np.asarray(below), 2 * flags.sum() * len(others))

@@ -1,0 +1,66 @@
+"""What `model.pretrained` gives a run: weights, and the scales that they were trained on."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightyear_jax.config.resolved import Config
+from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.trees import Tree
+from lightyear_jax.data import pixels
+from lightyear_jax.data.dataset import Dataset, Rows
+from lightyear_jax.data.statistics import Scales
+from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.weights import exported, published
+
+
+def pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
+    if not config.model.head.pretrained:
+        return None, Scales()
+    file, white = published.locate(config.model.head.pretrained), pixels.white_in(dataset)
+    if (about := exported.about(file)) is None:
+        weights = published.read(file, config.model.name, model.shapes)
+        stated = published.normalisation(file.parent, dataset.x.shape[-1])
+        return weights, Scales(None if stated is None or white is None else stated * white)
+    for key in ("columns", "alphabet"):
+        theirs, ours = about["coding"].get(key), dataset.coding.get(key)
+        if theirs and ours and repr(theirs) != repr(ours):  # the order counts
+            raise InputError(
+                f"{file} was trained on the {key} {theirs!r}, and the data has {ours!r}. "
+                "Make them the same, in the same order."
+            )
+    weights, order = exported.read(file, model, dataset.classes)
+    targets = None
+    if about["task"] != dataset.task:
+        warn(f"{file} was trained for {about['task']}, and this run is {dataset.task}.")
+    elif order and about["target_scale"]:
+        targets = np.array(about["target_scale"], np.float32)[:, order]
+    return weights, Scales(_of_inputs(file, about, dataset, white), targets)
+
+
+def _of_inputs(
+    file: Path, about: dict[str, Any], dataset: Dataset, white: int | None
+) -> Rows | None:
+    stated = np.array([about["mean"], about["std"]])
+    windows = [coding.get("window") for coding in (about["coding"], dataset.coding)]
+    if dataset.inputs == "tokens":
+        return None
+    if white and about["white"] and windows[0] == windows[1]:
+        return np.asarray(stated * white / about["white"])
+    if white is None and about["white"] is None:
+        return stated
+    warn(
+        f"{file} was trained on another scale or window than the data has, so the data's own mean "
+        "and deviation are used. To choose, set data.mean and data.std."
+    )
+    return None
+
+
+def as_stored(scales: Scales, description: dict[str, Any]) -> Scales:
+    """A stored run goes on as it began, whatever the files beside its weights state now."""
+    stored = np.array([description["mean"], description["std"]], np.float32)
+    if scales.inputs is None or np.allclose(stored, scales.inputs):
+        return scales
+    warn("The stored run keeps its own normalisation, which is not that of model.pretrained.")
+    return scales._replace(inputs=stored)
