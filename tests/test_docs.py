@@ -38,11 +38,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
-    "name", ["config", "models", "federations", "kernels", "python", "parts", "sweeps"]
+    "name", ["config", "models", "federations", "kernels", "python", "parts", "sweeps", "scans"]
 )
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]
     assert examples
+    for index in range(48 * (name == "scans")):
+        place = f"scans/{['Oslo', 'Porto'][index % 2]}/{index % 3}" if index > 2 else "new_scans"
+        grey(Path(place, f"{index}.png"), 60 * (index % 3) + index)
     for language, code in examples:
         if language == "python":
             exec(compile(code, name, "exec"), {})

@@ -91,7 +91,7 @@ def ntk_paths(
 ) -> dict[str, str]:
     """The path that `empirical_ntk` takes for each parameter. Nothing is computed.
 
-    The paths are `output`, `factored`, `contracted`, `jacrev` and `neural_tangents`.
+    The paths are `output`, `factored`, `contracted`, `channelwise`, `jacrev` and `neural_tangents`.
 
     >>> import flax.linen as nn
     >>> model, x = nn.Dense(3), jnp.ones((2, 4))

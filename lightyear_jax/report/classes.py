@@ -45,6 +45,7 @@ def pooled_table(groups: list[Group]) -> Table | None:
     body = [[*labels, *(cell(seeds, key) for key in keys)] for labels, seeds in found.items()]
     header = [*groups[0].names, "over", *(key + " (%)" * is_share(key) for key in keys)]
     title = "Test scores at the last round, as means over classes. Pooling weights clients by size."
+    title += " Dice leaves out the background, and is a mean over images." * ("dice" in keys)
     return Table(title, header, body, len(groups[0].names) + 1)
 
 

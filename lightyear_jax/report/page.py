@@ -10,7 +10,6 @@ from lightyear_jax.report import formats
 from lightyear_jax.report.tables import Table
 
 _CAPTIONS = {
-    "overview": "Learning curves, and whose models each client accepted.",
     "curves": "The score after each round.",
     "bytes": "The score against all bytes sent.",
     "attackers": "The score against the number of attackers.",
@@ -47,7 +46,7 @@ def of(name: str, tables: Sequence[Table], figures: Sequence[Path]) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>",
             *(_captioned(table.title, formats.html(table)) for table in tables),
-            *map(_picture, figures),
+            *(_picture(file) for file in figures if file.stem != "overview"),  # it repeats two
             f"<footer>Made by lightyear_jax {__version__}.</footer>\n</html>\n",
         ]
     )

@@ -24,7 +24,7 @@ def draw(ax: Any, run: Run) -> None:
     offered = {
         (min(receiver, int(sender)), max(receiver, int(sender)))
         for record in run.folder.diagnostics[: len(run.lines)]
-        for receiver, scores in enumerate(record["scores"])
+        for receiver, scores in enumerate(record.get("scores", ()))
         for sender in scores
     }
     unused = [places[[a, b]] for a, b in offered if not share[a, b] + share[b, a]]
@@ -49,7 +49,7 @@ def draw(ax: Any, run: Run) -> None:
         side = "center" if abs(place.real) < 0.2 else "left" if place.real > 0 else "right"
         text = textwrap.fill(name, 14, max_lines=2, placeholder="…")
         ax.text(
-            1.14 * place.real, 1.16 * place.imag, text, ha=side, va="center", color=colour, size=7
+            1.14 * place.real, 1.2 * place.imag, text, ha=side, va="center", color=colour, size=7
         )
-    ax.set(xlim=(-1.35, 1.35), ylim=(-1.3, 1.3), aspect="equal")
+    ax.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35), aspect="equal")
     ax.set_axis_off()

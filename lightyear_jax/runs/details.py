@@ -41,7 +41,8 @@ def of(
 ) -> tuple[Record, dict[str, Rows]]:
     """The content of `details.json`, and that of `cases.npz`."""
     dataset, hands = experiment.loaded.dataset, experiment.arrays.assignment.test
-    own, overall = jax.device_get(programs.read(_outputs, state, has_global))
+    capacity = experiment.arrays.capacities[Role.TEST]
+    own, overall = jax.device_get(programs.read(_outputs, state, capacity, has_global))
     honest = [c for c, hand in enumerate(hands) if len(hand) and c not in experiment.attackers]
     answers = {}
     if honest:
@@ -62,13 +63,17 @@ def of(
     return record, cases.of(shown) if shown and dataset.segmentation else {}
 
 
-def _outputs(has_global: bool, method: Round[Any], state: State, federation: Federation) -> Tree:
+def _outputs(
+    capacity: int, has_global: bool, method: Round[Any], state: State, federation: Federation
+) -> Tree:
     """[clients, capacity, ...] on the clients' test splits, and [rows, ...] on the source's."""
     logits = method.trainer.model.whole.logits
     common, own = method.model_parts(state)
 
     def of_client(samples: Samples, own: Variables, common: Variables) -> Array:
-        return _answered(partial(logits, trees.joined(own, common)), samples)
+        found = _answered(partial(logits, trees.joined(own, common)), samples)
+        # In lockstep a client's split is cut to its group's length.
+        return jnp.pad(found, [(0, capacity - len(found))] + [(0, 0)] * (found.ndim - 1))
 
     def of_global(model: Variables, samples: Samples) -> Array:
         return _answered(partial(logits, model), samples)

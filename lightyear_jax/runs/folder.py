@@ -199,7 +199,8 @@ class RunFolder:
 
 def client_names(description: Record) -> list[str]:
     """The site that each client is; empty unless the sites are the clients."""
-    return list(description["sites"]) if description["identity"]["data.partition"] == "site" else []
+    partition = description.get("identity", {}).get("data.partition")
+    return list(description["sites"]) if partition == "site" else []
 
 
 def claim(folder: Path, marker: str, kind: str) -> None:

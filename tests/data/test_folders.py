@@ -46,7 +46,7 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     grey(tmp_path / "b" / "0.png", 2)
     first = load(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(image_files, "_decode")
+        patch.delattr(image_files, "decode")
         assert load(tmp_path).digest == first.digest
     grey(tmp_path / "b" / "0.png", 3)
     assert values(load(tmp_path)) == [1, 3]

@@ -94,7 +94,7 @@ def test_utf_16_and_numbers_for_labels(manifest):
         (",8,", ",7,", "row 4: patient 7 has another split"),
         ("test\n", "holdout\n", "row 5: the split is 'holdout'"),
         ("test\n", "test,extra\n", "row 5 has 6 cells"),
-        ("path,", "where,", "no header row"),
+        ("path,", "where,", "Call that column path"),
     ],
 )
 def test_a_bad_row_is_named(manifest, old, new, message):

@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from lightyear_jax import InputError, build
 from lightyear_jax.core import trees
-from lightyear_jax.models import pretrained
 from lightyear_jax.models.catalogue import MODELS, create
+from lightyear_jax.models.weights import published
 from tests.helpers import ROOT, TINY, discs, flat, run_tiny, small_images
 
 
@@ -90,6 +90,12 @@ def test_a_local_file_of_weights_loads_under_a_new_head(tmp_path):
     np.testing.assert_allclose(found["params/conv1/kernel"][:, :, 0], on_grey, rtol=1e-6)
     assert (found["batch_stats/layer1_0/bn2/var"] == stored["layer1.0.bn2.running_var"]).all()
     assert found["params/head/kernel"].shape == (2, 10)
+    (tmp_path / "config.json").write_text(
+        '{"pretrained_cfg": {"mean": [0, 0.2, 1], "std": [1, 1, 1]}}'
+    )
+    train = build(config, data=small_images())[1].train
+    assert (train.mean[0], train.std[0]) == pytest.approx((102, 255))
+    assert build(config | {"data.mean": 0.2}, data=small_images())[1].train.mean[0] == 51
     config["model"]["width"] = 3
     with pytest.raises(InputError, match=r"no tensor .* that fits"):
         build(config, data=small_images())
@@ -101,6 +107,8 @@ def test_a_local_file_of_weights_loads_under_a_new_head(tmp_path):
     [
         ("resnet18", "timm/resnet18.a1_in1k"),
         ("resnet50", "timm/resnet50.a1_in1k"),
+        ("densenet121", None),
+        ("efficientnet_b0", None),
         ("vit", "google/vit-base-patch16-224"),
     ],
 )
@@ -108,10 +116,11 @@ def test_pretrained_logits_match_pytorch(name, repository, tmp_path):
     python = ROOT / ".venv-torch" / "bin" / "python"
     if not python.exists():
         pytest.skip("`make test-slow` installs PyTorch")
-    file, exchange = pretrained.locate(repository), tmp_path / "array.npy"
+    file = published.locate(repository) if repository else tmp_path / "random.safetensors"
+    exchange = tmp_path / "array.npy"
     np.save(exchange, x := np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("f4"))
     script = ROOT / "tests" / "models" / "torch_logits.py"
     subprocess.run([python, script, name, file, exchange], check=True)
     model = create(MODELS[name], {}, 1000, (224, 224, 3))
-    found = jax.jit(model.logits)(pretrained.read(file, name, model.shapes, head=True), x)
+    found = jax.jit(model.logits)(published.read(file, name, model.shapes, head=True), x)
     np.testing.assert_allclose(found, np.load(exchange), atol=1e-3, rtol=0)

@@ -113,7 +113,7 @@ def test_the_report_of_a_segmentation(lightyear, tmp_path, figures):
         {(i, j) for one in accepted for i, own in enumerate(one) for j in own}
     )
     page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
-    assert len(page("img")) == len(figures)
+    assert len(page("img")) == len(figures.keys() - {"overview"})
     assert all(image["src"].startswith("data:image/png") for image in page("img"))
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import flax.linen as nn
 import nibabel
 import numpy as np
 import pytest
@@ -18,10 +19,18 @@ from tests.helpers import assert_close, discs, small_images
 SITES, CLASSES = ["1", "2", "Zürich"], ["=bag", "coat", "shirt"]
 BASE = {"rounds": 2, "compute.devices": 1, "train.lr": 0.02, "eval.details": False}
 MLP = BASE | {"method.name": "local", "model.hidden": 8}
-UNET = BASE | {"method.name": "fedavg", "rounds": 12, "eval.every": 12, "train.batch_size": 4}
-UNET |= {"data.clients": 2, "data.partition": "iid"}
-UNET |= {"model.name": "unet", "model.width": 4, "model.depth": 1}
+MASKS = BASE | {"method.name": "fedavg", "rounds": 12, "eval.every": 12, "train.batch_size": 4}
+MASKS |= {"data.clients": 2, "data.partition": "iid", "train.lr": 0.05}
+MASKS |= {"model.name": f"{__name__}:ByPixel"}
 X, Y = (small_images()[key][small_images()["y"] < 3][:90] for key in "xy")
+
+
+class ByPixel(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.num_classes)(nn.relu(nn.Dense(8)(x)))
 
 
 def read(text):
@@ -113,7 +122,7 @@ def test_features_are_found_by_their_headers(lightyear, tmp_path):
 
 
 def painted(mask, kind):
-    colours = np.array([[0, 0, 0], [255, 0, 0], [0, 200, 90]], np.uint8)
+    colours = np.array([[0, 0, 0], [0, 200, 90], [255, 0, 0]], np.uint8)
     picture = Image.fromarray(
         {"colours": colours[mask], "greys": mask * 100, "palette": mask}[kind]
     )
@@ -129,7 +138,7 @@ def test_masks_have_the_inputs_size_and_the_training_colours(lightyear, tmp_path
     for index, (image, mask) in enumerate(zip(data["x"], data["y"], strict=True)):
         save(tmp_path / f"data/images/{index}.png", image)
         painted(mask, kind).save(tmp_path / f"data/masks/{index}.png")
-    run(UNET | {"data.source": tmp_path / "data"}, tmp_path / "run")
+    run(MASKS | {"data.source": tmp_path / "data"}, tmp_path / "run")
     save(tmp_path / "large.jpg", data["x"][0].repeat(3, 0).repeat(2, 1))
     words = ["predict", tmp_path / "run", tmp_path / "data", tmp_path / "large.jpg", "--out"]
     assert "Drew 41 masks" in lightyear(*words, tmp_path / "out")[1]
@@ -161,7 +170,7 @@ def test_a_volumes_mask_lies_on_its_scan(lightyear, tmp_path):
             nibabel.Nifti1Image(voxels, affine).to_filename(
                 tmp_path / f"data/{folder}/{index}.nii.gz"
             )
-    run(UNET | {"data.source": tmp_path / "data"}, tmp_path / "run")
+    run(MASKS | {"data.source": tmp_path / "data"}, tmp_path / "run")
     lightyear(
         "predict", tmp_path / "run", tmp_path / "data/imagesTr/23.nii.gz", "--out", tmp_path / "out"
     )

@@ -37,7 +37,7 @@ TASKS = {
         accuracy,
         (0.8, 1),
     ),
-    "volumes": (VOLUMES, CUBES[:, 0, 0, 0].astype(int), CNN, accuracy, (0.8, 1)),
+    "volumes": (VOLUMES, 1 * (CUBES.mean((1, 2, 3)) > 0.3), CNN, accuracy, (0.8, 1)),
     "volume masks": (
         *(VOLUMES, CUBES.astype("u1")),
         {"model.name": "unet", "model.width": 4, "model.depth": 1, "eval.metric": "accuracy"},
