@@ -31,7 +31,7 @@ MACHINERY = {
     *("fit_only", "with_options"),
 }
 OWN_MACHINERY = {"PeerRule": {"message_bytes"}, "Trainer": {"options", "poison", "rounds", "steps"}}
-OWN_MACHINERY["Trainer"].add("losses")
+OWN_MACHINERY["Trainer"] |= {"losses", "training_gradient"}
 OWN_MACHINERY["Cohort"] = {"start"}
 
 

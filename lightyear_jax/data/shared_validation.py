@@ -20,12 +20,17 @@ def select(
     assignment: Assignment,
     options: DataOptions,
     seed: int,
+    by_client: bool = False,
 ) -> tuple[Rows, Rows]:
-    """Images and labels: another source's, else the holdout, else all clients' validation rows."""
+    """Images and labels: another source's, else the holdout, else all clients' validation rows.
+
+    Those are in the source's order, or else `by_client`.
+    """
     if external is not None:
         x, y = _translated(external, dataset, options)
     else:
-        pooled = np.unique(np.concatenate(assignment.validation))
+        pooled, first = np.unique(np.concatenate(assignment.validation), return_index=True)
+        pooled = pooled[np.argsort(first)] if by_client else pooled
         rows = assignment.holdout if len(assignment.holdout) else pooled
         x, y = dataset.x[rows], dataset.y[rows]
     if not len(y):

@@ -152,7 +152,8 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         method = rule.bind(facts)
     shared = None
     if Traits.of(rule).needs_shared_validation:
-        shared = shared_validation.select(dataset, loaded.external, assignment, config.data, seed)
+        sources = (dataset, loaded.external, assignment, config.data, seed)
+        shared = shared_validation.select(*sources, by_client=Traits.of(rule).validates_in_batches)
         facts = replace(facts, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
         raise InputError(

@@ -163,6 +163,21 @@ class Trainer(struct.PyTreeNode):
             trees.zeros_like(params),
         )
 
+    def training_gradient(self, key: Array, variables: Variables, samples: Samples) -> Tree:
+        """As `gradient`, but in training mode, over the samples' batches in their own order."""
+        size = self.options.batch_size
+        params = trees.floats(variables["params"])
+        gradient = jax.grad(partial(self._training_loss, variables), has_aux=True)
+
+        def add(index: Array, total: Tree) -> Tree:
+            places = index * size + jnp.arange(size)
+            x, y = samples.batch(places % samples.size)
+            batch = (jax.random.fold_in(key, index), x, y, (places < samples.size) / samples.size)
+            own, _ = gradient(params, _buffers(variables), *batch, samples.class_weights)
+            return trees.add(total, own)
+
+        return lax.fori_loop(0, -(-samples.walked // size), add, trees.zeros_like(params))
+
     def _epochs(
         self, step: batches.Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False
     ) -> Tree:

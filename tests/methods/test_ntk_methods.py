@@ -113,6 +113,14 @@ def test_batching_and_subsampling_use_disjoint_parts_of_half_the_data():
     assert int(toy.infos[0]["bytes_sent"]) == 8 * 3 * WEIGHTS + samples_heard(toy, used) * SAMPLE
 
 
+def test_factors_give_the_same_update_for_fewer_bytes():
+    toy = Toy("ntk_dfl", LINE | {"method.send": "factors"}, train={})
+    check(toy, lambda t, group, start: evolved(start, [toy.train[k] for k in group], t))
+    # 4 inputs, 3 × 6 sensitivities and 6 features; then 3 outputs and a label.
+    wanted = 8 * 2 * WEIGHTS + samples_heard(toy, toy.sizes) * 4 * (4 + 18 + 6 + 3 + 1)
+    assert int(toy.infos[0]["bytes_sent"]) == wanted
+
+
 def test_top_k_and_quantisation_change_the_jacobians_that_are_used():
     toy = Toy("ntk_dfl", LINE | {"method.top_k": 0.25, "method.bits": 3}, train={})
 

@@ -107,8 +107,8 @@ def test_a_local_file_of_weights_loads_under_a_new_head(tmp_path):
     [
         ("resnet18", "timm/resnet18.a1_in1k"),
         ("resnet50", "timm/resnet50.a1_in1k"),
-        ("densenet121", None),
-        ("efficientnet_b0", None),
+        ("densenet121", "timm/densenet121.ra_in1k"),
+        ("efficientnet_b0", "timm/efficientnet_b0.ra_in1k"),
         ("vit", "google/vit-base-patch16-224"),
     ],
 )
@@ -116,8 +116,7 @@ def test_pretrained_logits_match_pytorch(name, repository, tmp_path):
     python = ROOT / ".venv-torch" / "bin" / "python"
     if not python.exists():
         pytest.skip("`make test-slow` installs PyTorch")
-    file = published.locate(repository) if repository else tmp_path / "random.safetensors"
-    exchange = tmp_path / "array.npy"
+    file, exchange = published.locate(repository), tmp_path / "array.npy"
     np.save(exchange, x := np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("f4"))
     script = ROOT / "tests" / "models" / "torch_logits.py"
     subprocess.run([python, script, name, file, exchange], check=True)

@@ -27,11 +27,18 @@ class AveragingRule(ServerRule):
     weighting: Weighting = option("size", WEIGHTING_HELP)
     norm: Literal["l1", "l2", "spectral", "delta"] = option("l1", "FedVG's norm of a tensor")
     granularity: Literal["model", "block", "tensor"] = option("model", "what shares a FedVG weight")
+    mode: Literal["evaluation", "training"] = option(
+        "evaluation", "the model's mode for FedVG's gradient; its authors use training", added=True
+    )
     blend: float = option(0.0, BLEND_HELP, ge=0, le=1)
 
     @property
     def needs_shared_validation(self) -> bool:
         return self.weighting == "fedvg" and self.norm != "delta"
+
+    @property
+    def validates_in_batches(self) -> bool:
+        return self.mode == "training"
 
     @property
     def takes_plain_mean(self) -> bool:
@@ -46,7 +53,7 @@ class AveragingRule(ServerRule):
 
     @property
     def unused(self) -> set[str]:
-        return set() if self.weighting == "fedvg" else {"norm", "granularity", "blend"}
+        return set() if self.weighting == "fedvg" else {"norm", "granularity", "mode", "blend"}
 
     def weigh(self, cohort: Cohort) -> Tree:
         if self.weighting != "fedvg":
@@ -58,7 +65,7 @@ class AveragingRule(ServerRule):
                 self._norms,
                 cohort.models,
                 cohort.updates,
-                shared=(cohort.trainer, cohort.validation),
+                shared=(cohort.trainer, cohort.validation, cohort.key),
             )
         )
         usable = cohort.finite & jnp.isfinite(jnp.stack(list(norms.values()))).all(0)
@@ -73,8 +80,15 @@ class AveragingRule(ServerRule):
         shared = {name: weights(group) for name, group in groups.items()}
         return trees.rebuilt(cohort.updates, (shared[self._group(n)] for n in norms))
 
-    def _norms(self, model: Variables, update: Tree, trainer: Trainer, validation: Samples) -> Tree:
-        measured = update if self.norm == "delta" else trainer.gradient(model, validation)
+    def _norms(
+        self, model: Variables, update: Tree, trainer: Trainer, validation: Samples, key: Array
+    ) -> Tree:
+        if self.norm == "delta":
+            measured = update
+        elif self.mode == "training":
+            measured = trainer.training_gradient(key, model, validation)
+        else:
+            measured = trainer.gradient(model, validation)
         return jax.tree.map(self._norm, measured)
 
     def _norm(self, tensor: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from lightyear_jax.methods.rounds.compressed_jacobians import JacobianCodec
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn
+from lightyear_jax.models.adapter import Model
 from lightyear_jax.network.compression import sparse_bits
 from lightyear_jax.training.options import TrainOptions
 
@@ -57,6 +58,9 @@ class NtkRule(Options):
     projection: int | None = option(None, "project the inputs to this many dimensions", ge=1)
     top_k: float | None = option(None, "share of each Jacobian tensor that is sent", gt=0, le=1)
     bits: int | None = option(None, "quantise each Jacobian tensor to this many bits", ge=1, le=24)
+    send: Literal["jacobian", "factors"] = option(
+        "jacobian", "or each layer's inputs and sensitivities, whose product it is", added=True
+    )
 
     @property
     def input_projection(self) -> int | None:
@@ -123,6 +127,8 @@ class NtkRule(Options):
         evolution.check_settings(self.steps, self.loss, self.solver)
         if self.codec and self.backend != "auto":
             raise InputError("Compressed Jacobians are formed explicitly. Unset method.backend.")
+        if self.codec and self.send == "factors":
+            raise InputError("method.top_k and method.bits act on Jacobians. Unset method.send.")
         if self.batches * self.subsample > facts.train_sizes.max():
             raise InputError(
                 f"method.batches × method.subsample exceeds the {facts.train_sizes.max()} "
@@ -261,5 +267,21 @@ class KernelRound(Round[R]):
             for leaf in jax.tree.leaves(jax.eval_shape(trees.floats, model.shapes["params"]))
         ]
         bits = sum(sparse_bits(model.classes * size, rule.top_k, rule.bits or 32) for size in sizes)
+        if rule.send == "factors":
+            bits = 32 * _factor_entries(model)
         ranges = 8 * len(sizes) * rule.batches if rule.bits else 0
         return [(samples, -(-bits // 8) + 4 * model.classes + 4), (links, ranges)]
+
+
+def _factor_entries(model: Model) -> int:
+    """A sample's Jacobian in a linear layer is a ⊗ δ_c, for its input a and each class's δ_c.
+
+    An output layer's δ is known. Other tensors go whole, as does a layer for which that is less.
+    """
+    leaves = trees.named_leaves(jax.eval_shape(trees.floats, model.shapes["params"]))
+    entries = {name: model.classes * leaf.size for name, leaf in leaves.items()}
+    for layer in model.anatomy.linear_layers(list(leaves)):
+        inputs, results = layer.eqn.invars[1 - layer.side].aval.size, layer.eqn.outvars[0].aval.size
+        factors = inputs + (0 if layer.is_output else model.classes * results)
+        entries[layer.weight] = min(factors, sum(map(entries.pop, layer.names)))
+    return int(sum(entries.values()))

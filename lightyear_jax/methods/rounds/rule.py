@@ -76,6 +76,7 @@ class Traits(NamedTuple):
       ignored_train_keys: those that it never reads.
       uses_total_rounds: whether a schedule of its own depends on the length of the run.
       uses_degree: whether it reads `topology.degree`, though it has no graph.
+      validates_in_batches: whether the order of the shared validation set matters to it.
       selective: whether the run records who accepted whom.
       copies_a_client: about how many models a round holds for each client, beside its state.
       keeps_own_models: whether each client trains on from a model of its own, by gradients.
@@ -93,6 +94,7 @@ class Traits(NamedTuple):
     uses_graph: bool = False
     uses_degree: bool = False
     needs_shared_validation: bool = False
+    validates_in_batches: bool = False
     input_projection: int | None = None
     selective: bool = False
     copies_a_client: float = 2
