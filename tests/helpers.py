@@ -35,6 +35,7 @@ TINY = {
     "data.samples_per_client": 160,
     "model.hidden": 16,
     "compute.devices": 1,
+    "eval.details": False,  # which would compile one more program
 }
 
 

@@ -36,14 +36,15 @@ def available(compute: ComputeOptions) -> list[Any]:
     return list(devices[:wanted])
 
 
-def counts_to_try(compute: ComputeOptions, devices: int, clients: int) -> list[int]:
+def counts_to_try(compute: ComputeOptions, devices: int, clients: int, busy: int) -> list[int]:
     """How many of `devices` to use for `clients` at once, best first. Fewer take less memory.
 
-    A count is left out if one less gives the busiest device no more clients.
+    A count is left out if one less gives the busiest device no more clients, or if it is over
+    the `busy` that have work. The cores of a CPU then share that work.
     """
     if compute.devices or not _is_one_cpu():
         return [devices]
-    loads = {-(-clients // count) for count in range(1, devices + 1)}
+    loads = {-(-clients // count) for count in range(1, min(devices, busy) + 1)}
     return [-(-clients // load) for load in sorted(loads)]
 
 

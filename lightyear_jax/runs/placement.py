@@ -37,7 +37,7 @@ class Footprint(NamedTuple):
 
 def largest_budget(compute: ComputeOptions, offered: Sequence[Any]) -> int:
     """The bytes that a device may use, on the fewest devices that the run could take."""
-    [fewest] = devices.counts_to_try(compute, len(offered), clients=1)
+    [fewest] = devices.counts_to_try(compute, len(offered), clients=1, busy=1)
     return devices.byte_budget(compute, offered[:fewest])
 
 
@@ -57,7 +57,9 @@ def plan(
         return _plan_bytes(method, own, _listed_if_large(method, own, arrays), compute.chunk)
 
     clients = method.clients_at_once
-    *more, fewest = devices.counts_to_try(compute, len(offered), clients)
+    *more, fewest = devices.counts_to_try(
+        compute, len(offered), clients, method.busy_devices(facts)
+    )
     for count in more:
         with contextlib.suppress(InputError):
             return on(count)

@@ -27,6 +27,7 @@ def devices_of(settings):
         ({"data.clients": 9, "data.samples_per_client": 50}, 5),  # some device has two anyway
         ({"method.name": "fedavg", "method.clients_per_round": 3}, 3),
         ({"method.name": "ntk_fl"}, 1),
+        ({"method.name": "ntk_dfl", "topology.name": "star"}, 2),  # the centre has most of the work
         ({"compute.devices": 7}, 7),
     ],
 )

@@ -10,6 +10,7 @@ from scipy import stats
 from lightyear_jax import InputError, build
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import accounting
+from lightyear_jax.methods.rounds import private_mean
 from lightyear_jax.methods.rounds.turn import Turn
 from tests.helpers import (
     TINY,
@@ -104,6 +105,20 @@ def test_a_large_population_has_room_for_its_volunteers(tmp_path):
     heads = result.models["params"]["head"]["bias"]
     assert set(np.flatnonzero(np.any(heads, 1))) == {id for one in records for id in one["cohort"]}
     assert_close(run_tiny(settings | {"compute.devices": 3}).models, result.models, 1e-5)
+
+
+def test_a_smaller_room_for_the_usual_round_changes_nothing(monkeypatch):
+    settings = {"data.clients": 40, "data.samples_per_client": 8, "method.clients_per_round": 2}
+    settings |= NOISY | {"compression.name": "top_k", "compute.devices": 2, "rounds": 8}
+    wanted = run_tiny(settings)
+    monkeypatch.setattr(private_mean, "_LEAST_SPARED", 0)
+    monkeypatch.setattr(private_mean, "_CROWDED", 0.5)
+    assert planned(settings).privacy.usual_slots == 2
+    sent = [line["bytes_sent"] for line in wanted.metrics]
+    assert max(sent) > 2 * min(filter(None, sent))  # so some rounds are crowded
+    found = run_tiny(settings)
+    assert [line["bytes_sent"] for line in found.metrics] == sent
+    assert_close(found.global_model, wanted.global_model, 1e-5)
 
 
 def test_epsilon_is_the_published_one_and_bounds_the_gaussians_exact_loss():

@@ -54,6 +54,10 @@ class NtkDfl(NtkRule):
 class NtkDflRound(KernelRound[NtkDfl]):
     """With d the evolution's update and v̄ the mean velocity: v ← βv̄ + d, and w ← w̄ + d + βv."""
 
+    def busy_devices(self, facts: RunFacts) -> int:
+        costs = self.rule.real_sides(facts).astype(float) ** 2
+        return round(float(costs.sum() / costs.max(1).sum()))
+
     def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
         models = self.initial_models(key, federation, self.rule.same_init)
         params = trees.floats(models["params"])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core import keys, trees
@@ -92,10 +93,14 @@ class NtkRule(Options):
         """Those that serve the smaller neighbourhoods of an uneven graph."""
         if facts.graph is None:
             return ()
+        return kernel_sides.shorter_sides(self.real_sides(facts), self.kernel_side(facts))
+
+    def real_sides(self, facts: RunFacts) -> NDArray[Any]:
+        """[graphs, clients]: the samples in each neighbourhood's kernel."""
+        assert facts.graph is not None
         parts = -(-facts.train_sizes // (self.subsample * self.batches))
         neighbours, mask = (table[:_GRAPHS_READ] for table in facts.graph)
-        needs = parts + (parts[neighbours] * mask).sum(2)
-        return kernel_sides.shorter_sides(needs, self.kernel_side(facts))
+        return np.asarray(parts + (parts[neighbours] * mask).sum(2))
 
     def kernel_bytes(self, facts: RunFacts) -> int:
         model, side = facts.trainer.model, self.kernel_side(facts)

@@ -14,6 +14,8 @@ from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.stages.pipeline import Pipeline
 
 _OVERFLOW = 1e-18  # the chance that more clients join a round than it has room for
+_CROWDED = 0.05  # the chance that they overflow its usual room
+_LEAST_SPARED = 2**24  # entries of empty slots' models that are worth a second compiled round
 
 
 class PrivateMean(struct.PyTreeNode):
@@ -23,6 +25,7 @@ class PrivateMean(struct.PyTreeNode):
       noise, rate, expected: z, q and qN.
       slots: a round's room for clients that join independently. None for a rule that takes no
         plain mean: that keeps its cohort and its weights, and the noise is added to its step.
+      usual_slots: a smaller room, for the rounds that fit it, where that saves much work.
       gap: why no ε holds, if none does.
     """
 
@@ -32,6 +35,7 @@ class PrivateMean(struct.PyTreeNode):
     expected: float
     delta: float
     slots: int | None = struct.field(pytree_node=False)
+    usual_slots: int | None = struct.field(pytree_node=False)
     gap: str | None = struct.field(pytree_node=False)
 
     @classmethod
@@ -60,8 +64,10 @@ class PrivateMean(struct.PyTreeNode):
             )
         assert privacy.clip is not None
         assert noise is not None
-        slots = _room(facts.clients, cohort) if is_mean else None
-        return cls(privacy.clip, noise, rate, rate * facts.clients, privacy.delta, slots, gap)
+        slots, usual = (_room(facts.clients, cohort, chance) for chance in (_OVERFLOW, _CROWDED))
+        saves = 3 * usual < 2 * slots and (slots - usual) * trees.count(message) >= _LEAST_SPARED
+        rooms = (slots, usual if saves else None) if is_mean else (None, None)
+        return cls(privacy.clip, noise, rate, rate * facts.clients, privacy.delta, *rooms, gap)
 
     def noised(self, key: Array, step: Tree) -> Tree:
         def draw(key: Array, leaf: Array) -> Array:
@@ -96,8 +102,8 @@ def _gap(pipeline: Pipeline, is_mean: bool, message: Variables) -> str | None:
     return None
 
 
-def _room(clients: int, cohort: int) -> int:
+def _room(clients: int, cohort: int, overflow: float) -> int:
     from scipy.stats import binom
 
     counts = np.arange(cohort, min(clients, 2 * cohort + 200) + 1)
-    return int(counts[np.argmax(binom.sf(counts, clients, cohort / clients) < _OVERFLOW)])
+    return int(counts[np.argmax(binom.sf(counts, clients, cohort / clients) < overflow)])

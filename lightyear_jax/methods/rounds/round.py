@@ -174,6 +174,10 @@ class Round(Method, Generic[R]):
         """How many clients it works on side by side, and so how many devices it can use."""
         return self.clients
 
+    def busy_devices(self, facts: RunFacts) -> int:
+        """With more, the others would wait for the device of its costliest client."""
+        return self.clients
+
     def training_bytes(self, facts: RunFacts) -> int:
         """About what one client's work holds while it runs."""
         trainer, model = self.trainer, self.trainer.model

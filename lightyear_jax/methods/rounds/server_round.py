@@ -1,7 +1,7 @@
 """The server round: sample, train, pass the stages, and let a rule weigh and apply the updates."""
 
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -142,12 +142,32 @@ class ServerRound(Round[ServerRule]):
         return trees.repeat(own, len(federation.ids)), server
 
     def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
+        size, privacy = self.rule.cohort_size(self.clients), self.privacy
+        if not (privacy and privacy.slots and size < self.clients):
+            return self._played(Turn.of_cohort(key, state.round, federation, size), state)
+        invite = partial(Turn.of_volunteers, key, state.round, federation, size)
+        slots, usual = privacy.slots, privacy.usual_slots
+        if usual is None:
+            return self._played(invite(slots), state)
+
+        def in_usual_room() -> tuple[State, Info]:
+            after, info = self._played(invite(usual), state)
+            empty = {"cohort": self.clients, "weights": 0, "present": False}
+            padded = {
+                k: jnp.pad(info[k], (0, slots - usual), constant_values=v) for k, v in empty.items()
+            }  # type: ignore[literal-required]
+            return after, cast(Info, info | padded)
+
+        fits = invite(slots).taking_part.sum() <= usual
+        return lax.cond(fits, in_usual_room, lambda: self._played(invite(slots), state))  # type: ignore[no-any-return]
+
+    def _played(self, invited: Turn, state: State) -> tuple[State, Info]:
         def train(trainer: Trainer, samples: Samples, key: Array, own: Tree, shared: Tree) -> Tree:
             client = self.rule.train(_client(turn, trainer, samples, key, own, shared))
             local = {name: client.model[name] for name in own["model"]}
             return client.model, ({"model": local, "memory": client.memory}, client.report)
 
-        turn = self._invited(key, state.round, federation).attended(self.pipeline.network)
+        turn, federation = invited.attended(self.pipeline.network), invited.federation
         own = {name: state.per_client[name] for name in ("model", "memory")}
         server = {name: state.shared[name] for name in own}
         trained, (kept, reports) = self.trained(train, turn, own, server)
@@ -169,7 +189,7 @@ class ServerRound(Round[ServerRule]):
         state, info = decide(turn, state, sent)
         state = state.updated(federation.axis.put(own, turn.rows, kept))
         if self.fine_tuning is not None:
-            state = self._fine_tuned(Turn(key, state.round, federation, federation.ids), state)
+            state = self._fine_tuned(Turn(turn.key, state.round, federation, federation.ids), state)
         return state.advanced(), info
 
     @property
@@ -194,12 +214,6 @@ class ServerRound(Round[ServerRule]):
         model, size = self.trainer.model, facts.shared_validation
         chunk = gradient_chunk(model.input_shape, size, None if model.on_cpu else images)
         return 2 * trees.nbytes(model.shapes) + chunk * model.activation_bytes
-
-    def _invited(self, key: Array, round: Array, federation: Federation) -> Turn:
-        size = self.rule.cohort_size(self.clients)
-        if self.privacy and self.privacy.slots and size < self.clients:
-            return Turn.of_volunteers(key, round, federation, size, self.privacy.slots)
-        return Turn.of_cohort(key, round, federation, size)
 
     def _decided(
         self,
