@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from lightyear_jax import load
+from lightyear_jax.runs.folder import RunFolder
 from tests.helpers import (
     ROOT,
     assert_close,
@@ -66,7 +67,14 @@ def two_hosts(*words):
     ],
 )
 def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method):
-    words = ["run", tiny_file, f"method.name={method}", "--out", tmp_path / "run"]
+    words = [
+        "run",
+        tiny_file,
+        f"method.name={method}",
+        "eval.details=true",
+        "--out",
+        tmp_path / "run",
+    ]
     lightyear(*words, "rounds=1")
     with two_hosts(*words) as hosts:
         leader, follower = map(finish, hosts)
@@ -75,6 +83,8 @@ def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method)
     assert len(list((tmp_path / "run" / "checkpoints" / "3").rglob("ocdbt.process_*"))) == 2
     found, wanted = load(tmp_path / "run"), run_tiny({"method.name": method})
     assert len(found.metrics) == 3
+    *_, overall = (row for row in RunFolder(tmp_path / "run").details["scores"] if not row["class"])
+    assert overall["accuracy"] == pytest.approx(found.summary["global"])
     assert_close(found.models, wanted.models, 1e-3 if method == "ntk_dfl" else 1e-4)
 
 
