@@ -89,6 +89,9 @@ def test_a_stored_run_opens_reports_and_resumes(lightyear, tmp_path, version, na
     assert accuracy == pytest.approx(before.summary["global"])
     assert f"{100 * before.summary['honest_mean']:.1f} (1)" in lightyear("report", out)[1]
 
+    labels = lightyear("predict", out, stored / "images.npz")[1].splitlines()[1:]
+    assert np.mean([int(row.split(",")[2]) for row in labels] == data["y_test"]) == accuracy
+
     words = ["run", out / "config.toml", f"data.source={stored / 'images.npz'}", "rounds=3"]
     words.append("compute.devices=2")  # as a default run has on two cores; the stored one had 1
     assert lightyear(*words, "--out", out)[0] == 0

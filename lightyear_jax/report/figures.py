@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -17,13 +17,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.core.errors import human_bytes
-from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report import acceptance, cases, classes, heat_map, tables, trust
+from lightyear_jax.report import acceptance, cases, class_mix, classes, heat_map, tables, trust
 from lightyear_jax.report.leaderboard import Leaderboard
+from lightyear_jax.report.panels import MOST_CLIENTS, pages, seed_of, title_of
 from lightyear_jax.report.results import Group, Run, are_fractions
 from lightyear_jax.report.tables import Layout
-
-T = TypeVar("T")
 
 _STYLE: Any = {
     "font.size": 8,
@@ -41,8 +39,6 @@ _STYLE: Any = {
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
 _DASHES = ["-", "--", ":", "-."]
-_MOST_PANELS = 12
-_MOST_CLIENTS = 100
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class Figures:
             yield figure
 
     def trust(self) -> Iterator[Figure]:
-        for figure, panels in _pages(list(self._selecting_runs.items()), 2.9):
+        for figure, panels in pages(list(self._selecting_runs.items()), 2.9):
             for ax, (title, run) in panels:
                 trust.draw(ax, run)
                 ax.set_title(title)
@@ -136,40 +132,14 @@ class Figures:
             yield figure
 
     def class_mix(self) -> Iterator[Figure]:
-        mixes: dict[str, tuple[list[str], Rows]] = {}
-        for group in self.groups:
-            about = (
-                group.done[0].folder.description if group.done and group.done[0].folder else None
-            )
-            if about and about["class_mix"]:
-                title = _title(group, [key for key in group.labels if key.startswith("data")])
-                title = f"{title}\n{_seed(group.done[0])}".strip()
-                mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
-        shared = len({tuple(labels) for labels, _ in mixes.values()}) == 1
-        for figure, panels in _pages(list(mixes.items())):
-            for ax, (title, (labels, counts)) in panels:
-                counts = counts[:_MOST_CLIENTS]
-                palette = mpl.colormaps["tab10" if len(labels) <= 10 else "tab20"]
-                ends, edges = counts.cumsum(1), np.arange(len(counts) + 1) - 0.5
-                areas = [
-                    ax.stairs(ends[:, label], edges, fill=True, color=palette(label % 20))
-                    for label in reversed(range(counts.shape[1]))
-                ]
-                ax.set(title=title, xlabel="client", ylabel="samples")
-                ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-                if len(labels) <= 20 and not shared:
-                    ax.legend(areas, labels[: len(areas)][::-1], title="class", fontsize=6)
-            if len(labels) <= 20 and shared:
-                names = labels[: len(areas)][::-1]
-                figure.legend(areas, names, title="class", loc="outside right upper")
-            yield figure
+        return class_mix.draw(self.groups)
 
     @cached_property
     def _selecting_runs(self) -> dict[str, Run]:
         def selects(run: Run) -> bool:
             records = run.folder.diagnostics if run.folder else []
             is_whole = records and len(records) >= len(run.lines) and "accepted" in records[0]
-            return bool(is_whole and len(records[0]["accepted"]) <= _MOST_CLIENTS)
+            return bool(is_whole and len(records[0]["accepted"]) <= MOST_CLIENTS)
 
         return self._examples(selects)
 
@@ -184,14 +154,14 @@ class Figures:
         for group in self.groups:
             run = next((run for run in group.runs if run.summary), None)
             if self.layout.column_of(group) == column and len(runs) < 6 and run and fits(run):
-                runs["\n".join(filter(None, [self._series(group), column, _seed(run)]))] = run
+                runs["\n".join(filter(None, [self._series(group), column, seed_of(run)]))] = run
         return runs
 
     def _run_pages(
         self, runs: dict[str, Run], draw: Callable[[Axes, Run], None]
     ) -> Iterator[Figure]:
         side = max(map(classes.inches, runs.values()), default=0)
-        for figure, panels in _pages(list(runs.items()), side):
+        for figure, panels in pages(list(runs.items()), side):
             for ax, (title, run) in panels:
                 draw(ax, run)
                 ax.set_title(title)
@@ -205,7 +175,7 @@ class Figures:
     @cached_property
     def _seeds(self) -> str:
         """What a line stands for."""
-        seeds = {_seed(run) for group in self.groups for run in group.done}
+        seeds = {seed_of(run) for group in self.groups for run in group.done}
         return seeds.pop() if len(seeds) == 1 else "mean ± deviation\nover seeds"
 
     def _series(self, group: Group, without: Sequence[str] = ()) -> str:
@@ -230,8 +200,8 @@ class Figures:
     ) -> Iterator[Figure]:
         panels = defaultdict(list)
         for group in self.groups:
-            panels[_title(group, facets)].append(group)
-        for figure, page in _pages(list(panels.items())):
+            panels[title_of(group, facets)].append(group)
+        for figure, page in pages(list(panels.items())):
             for ax, (title, groups) in page:
                 draw(ax, groups)
                 ax.set_title(title)
@@ -313,24 +283,3 @@ _NAMES = (
     *("overview", "curves", "bytes", "attackers", "epsilon"),
     *("leaderboard", "classes", "confusion", "cases", "trust", "acceptance", "class_mix"),
 )
-
-
-def _seed(run: Run) -> str:
-    return f"seed {run.entry['seed']}"
-
-
-def _title(group: Group, keys: Sequence[str]) -> str:
-    return "\n".join(f"{key} = {group.names[key]}" for key in keys)
-
-
-def _pages(
-    panels: list[T], side: float | None = None
-) -> Iterator[tuple[Figure, list[tuple[Axes, T]]]]:
-    """Panels are squares of `side` inches, or else leave room for a legend."""
-    for start in range(0, len(panels), _MOST_PANELS):
-        page = panels[start : start + _MOST_PANELS]
-        columns = min(len(page), 4 if len(page) in (4, 7, 8) or len(page) > 9 else 3)
-        rows = -(-len(page) // columns)
-        size = (max(5.5, 1.6 + 2.3 * columns), 0.7 + 2.1 * rows)
-        figure = Figure((side * columns, side * rows) if side else size, layout="constrained")
-        yield figure, [(figure.add_subplot(rows, columns, i), p) for i, p in enumerate(page, 1)]

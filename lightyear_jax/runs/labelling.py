@@ -51,16 +51,17 @@ class Labeller:
         values = mask_drawing.values_of(classes, self._coding)
         paths = _mask_paths(images, values, out)
         claim(out, MASK_LIST, "prediction")
-        if not (out / MASK_LIST).exists():
-            files.write_atomically(out / MASK_LIST, "path,mask\n")
+        header = ["path", "mask", *(f"share_{name}" for name in classes)]
+        # At once, so that a stopped command may use the folder again.
+        _replace_own(out / MASK_LIST, as_csv([dict.fromkeys(header)]))
         rows, sizes = [], list[tuple[int, ...]]()
         outputs = self._outputs(self._read(images, sizes))
         for index, (image, path, logits) in enumerate(zip(images, paths, outputs, strict=True)):
             codes = _classes_at(logits, sizes[index])
             mask_drawing.save(codes, values, self._coding.get("palette"), image, path)
             shares = np.bincount(codes.ravel(), minlength=len(classes)) / codes.size
-            named = {f"share_{name}": _rounded(s) for name, s in zip(classes, shares, strict=True)}
-            rows.append({"path": str(image), "mask": str(path), **named})
+            cells = [str(image), str(path), *map(_rounded, shares)]
+            rows.append(dict(zip(header, cells, strict=True)))
         files.write_atomically(out / MASK_LIST, as_csv(rows))
         return rows
 
@@ -138,7 +139,9 @@ def _replace_own(out: Path, text: str) -> None:
         "",
         text.partition("\n")[0],
     ):
-        raise InputError(f"{out} holds something else than such labels. Choose another --out.")
+        raise InputError(
+            f"{out} holds something other than such predictions. Choose another --out."
+        )
     out.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(out, text)
 

@@ -34,8 +34,7 @@ class Scorecard:
         by_client = []
         for client, members in self.clients.items():
             by_client.append(self._scores(members))
-            sites = [name for name, own in self.sites.items() if np.isin(members, own).all()]
-            yield from _within("client", by_client[-1], client, *sites)
+            yield from _within("client", by_client[-1], client, self._sole_site(members))
         for site, members in self.sites.items():
             yield from _within("site", self._scores(members), None, site)
         yield from _within("pooled", self._scores(np.arange(len(self.truth))))
@@ -95,6 +94,12 @@ class Scorecard:
     def _dice_by_class(self) -> Rows:
         hits, true, given = self._pixel_counts.swapaxes(0, 1)
         return _ratio(2 * hits, true + given)
+
+    def _sole_site(self, members: Rows) -> str | None:
+        if self.dataset.site is None:
+            return None
+        site, *others = np.unique(self.dataset.site[self.answers.rows[members]])
+        return None if others or site < 0 else self.dataset.sites[int(site)]
 
     def _counted(self, true: Rows, given: Rows) -> Rows:
         """[3, classes]: how often each is rightly predicted, true, and predicted."""

@@ -32,7 +32,7 @@ def on_the_bundled_images(settings):
     return traced(*build(base | LOCKSTEP | settings))
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [2, *slow(1)])
 @pytest.mark.parametrize("name", ["dfedavg", "lightyear", "fedavg", "fedvg"])
 def test_no_loop_has_a_length_that_is_data(name, devices):
     settings = SKEWED | POISONED | {"method.name": name, "compute.devices": devices}

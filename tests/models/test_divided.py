@@ -17,7 +17,7 @@ from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import prepare
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests import programs
-from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
+from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, slow_but, small_images
 from tests.methods.test_contract import settings_of
 from tests.methods.toy import HEAD, LR, Toy, gradient
 
@@ -76,7 +76,7 @@ def test_a_kernel_method_evolves_what_is_not_frozen():
     assert step[HEAD] @ wanted / np.linalg.norm(step) / np.linalg.norm(wanted) > 0.9999
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", slow_but(list(METHODS)[::3], METHODS))
 def test_every_method_holds_frozen_parameters_once(name):
     divided = {"model.frozen": "Conv_*"} if name.startswith("ntk") else DIVIDED
     more = {"network.dropout": 0.1, "compute.devices": 2}
@@ -91,7 +91,13 @@ def test_every_method_holds_frozen_parameters_once(name):
     assert jax.tree.structure(whole) == jax.tree.structure(method.trainer.model.whole.shapes)
 
 
-@pytest.mark.parametrize("attack", sorted(ATTACKS.keys() - {"none"}))
+@pytest.mark.parametrize(
+    "attack",
+    slow_but(
+        ["adaptive", "alie", "backdoor", "dissensus", "head", "noise", "random"],
+        sorted(ATTACKS.keys() - {"none"}),
+    ),
+)
 def test_every_attack_takes_a_divided_model(attack):
     name = "lightyear_shielded" if attack == "adaptive" else "dfedavg"
     settings = {"method.name": name, "attack": {"name": attack, "clients": 1}}

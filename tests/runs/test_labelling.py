@@ -89,7 +89,7 @@ def test_an_image_gets_one_answer_however_it_is_given(lightyear, hospitals, tmp_
         (["new", "--client", "id:7"], "Give 0 to 2"),
         (["nowhere"], "no file or folder nowhere"),
         (["run/summary.json"], "is no image"),
-        (["new", "--out", "run/config.toml"], "holds something else"),
+        (["new", "--out", "run/config.toml"], "holds something other"),
         (["new", "--out", "new"], "must name a file"),
     ],
 )
@@ -154,6 +154,8 @@ def test_masks_have_the_inputs_size_and_the_training_colours(lightyear, tmp_path
     large, wanted = Image.open(tmp_path / "out/large.png"), painted(codes[0], kind)
     assert np.mean(np.array(large) == np.array(wanted).repeat(3, 0).repeat(2, 1)) > 0.95
     assert "holds other files" in lightyear(*words, tmp_path / "data/masks")[2]
+    (tmp_path / "data/masks/masks.csv").write_text("path,mask\n")
+    assert "holds something other" in lightyear(*words, tmp_path / "data/masks")[2]
 
 
 def test_a_volumes_mask_lies_on_its_scan(lightyear, tmp_path):

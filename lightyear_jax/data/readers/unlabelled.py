@@ -74,7 +74,7 @@ def _files_of(path: Path, out: Path | None) -> Iterator[Path]:
     else:
         raise InputError(
             f"{path} is no image ({', '.join(media.SUFFIXES)}). Give images, folders of them, "
-            "a CSV file with a path column, or an .npz."
+            "or a CSV file with a path column. An .npz serves all tasks but segmentation."
         )
 
 
