@@ -66,7 +66,7 @@ class PrivateMean(struct.PyTreeNode):
         assert noise is not None
         slots, usual = (_room(facts.clients, cohort, chance) for chance in (_OVERFLOW, _CROWDED))
         saves = 3 * usual < 2 * slots and (slots - usual) * trees.count(message) >= _LEAST_SPARED
-        rooms = (slots, usual if saves else None) if is_mean else (None, None)
+        rooms = (slots if is_mean else None, usual if is_mean and saves else None)
         return cls(privacy.clip, noise, rate, rate * facts.clients, privacy.delta, *rooms, gap)
 
     def noised(self, key: Array, step: Tree) -> Tree:

@@ -1,7 +1,7 @@
 """The server round: sample, train, pass the stages, and let a rule weigh and apply the updates."""
 
 from functools import partial
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -152,11 +152,11 @@ class ServerRound(Round[ServerRule]):
 
         def in_usual_room() -> tuple[State, Info]:
             after, info = self._played(invite(usual), state)
-            empty = {"cohort": self.clients, "weights": 0, "present": False}
-            padded = {
-                k: jnp.pad(info[k], (0, slots - usual), constant_values=v) for k, v in empty.items()
-            }  # type: ignore[literal-required]
-            return after, cast(Info, info | padded)
+            empty = (0, slots - usual)
+            info["cohort"] = jnp.pad(info["cohort"], empty, constant_values=self.clients)
+            info["weights"] = jnp.pad(info["weights"], empty)
+            info["present"] = jnp.pad(info["present"], empty)
+            return after, info
 
         fits = invite(slots).taking_part.sum() <= usual
         return lax.cond(fits, in_usual_room, lambda: self._played(invite(slots), state))  # type: ignore[no-any-return]
