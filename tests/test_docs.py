@@ -13,7 +13,7 @@ import pytest
 
 from lightyear_jax.config import parsing
 from tests.data.files import grey, load, noise, values
-from tests.helpers import PUBLIC, ROOT
+from tests.helpers import PUBLIC, ROOT, slow
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -38,7 +38,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
-    "name", ["config", "models", "federations", "kernels", "python", "parts", "sweeps", "scans"]
+    "name",
+    ["models", "federations", "kernels", "python", "parts", "scans", *slow("config", "sweeps")],
 )
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from lightyear_jax.stages import Attack, option
-from tests.helpers import flat, run_tiny
+from tests.helpers import flat, run_tiny, slow
 
 ROBUST = [
     *("lightyear", "lightyear_guarded", "oracle", "balance", "scclip"),
@@ -33,7 +33,8 @@ def runs(settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"method.name": name} for name in ROBUST),
+        *({"method.name": name} for name in ROBUST[::2]),
+        *slow(*({"method.name": name} for name in ROBUST[1::2])),
         {"method.name": "scaffold", "method.weighting": "fedvg", "train.lr": 0.1},
     ],
     ids=lambda settings: settings["method.name"],

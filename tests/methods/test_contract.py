@@ -54,8 +54,7 @@ def test_contract(name, tmp_path):
         assert run_tiny(settings | {"seed": 1, "train.lr": 0.02}).summary != whole.summary
 
 
-SHARDED = ["lightyear_guarded", "cs_plus", "dispfl", "gradient_tracking", "ntk_dfl", "ntk_fl"]
-SHARDED += ["scaffold", "fedvg", "krum", "fedrep"]
+SHARDED = ["cs_plus", "gradient_tracking", "ntk_fl", "scaffold", "krum"]
 
 
 @pytest.mark.parametrize("name", slow_but(SHARDED, METHODS))

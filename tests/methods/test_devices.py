@@ -9,7 +9,7 @@ import pytest
 from lightyear_jax import build
 from lightyear_jax.methods import ServerRule
 from lightyear_jax.runs.compiled import Programs
-from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, small_images
+from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, slow, small_images
 from tests.programs import KEY, working_bytes
 
 HOST_CALL, CPU_REWRITE = r"custom_call @\w*callback|infeed|outfeed", "inlineable"
@@ -20,7 +20,7 @@ GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack
 
 @pytest.mark.parametrize(
     "compute",
-    [{"compute.devices": 4}, {"compute.path": "accelerator"}],
+    [{"compute.devices": 4}, *slow({"compute.path": "accelerator"})],
     ids=str,
 )
 def test_a_peer_round_with_dropout_batch_norm_and_attackers(compute):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.helpers import NormalisedCNN, assert_close, flat, run_tiny
+from tests.helpers import NormalisedCNN, assert_close, flat, run_tiny, slow
 
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05}
 
@@ -22,7 +22,7 @@ class Probe(nn.Module):
         return nn.Dense(10, param_dtype=jnp.bfloat16)(x.reshape(len(x), -1))
 
 
-@pytest.mark.parametrize("name", ["fedavgm", "scaffold", "feddyn", "elastic", "dfedavg"])
+@pytest.mark.parametrize("name", ["scaffold", "dfedavg", *slow("fedavgm", "feddyn", "elastic")])
 def test_statistics_are_only_averaged_and_types_are_kept(name):
     result, fedavg = (run_tiny(SGD | {"method.name": n}, model=Probe()) for n in (name, "fedavg"))
     statistics = result.models["batch_stats"]

@@ -134,11 +134,11 @@ def test_evaluation_takes_as_many_images_as_fit():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method.name": "lightyear", "attack.name": "nan", "attack.clients": 2},
+        *slow({"method.name": "lightyear", "attack.name": "nan", "attack.clients": 2}),
         {"method.name": "balance", "compute.devices": 2, "compute.chunk": 2, **RING, **POISONED},
         *slow({"method.name": "lightyear", "compute.devices": 3, "method.score": "calibration"}),
         {"method.name": "scaffold", "compute.devices": 2, **SAMPLED, **POISONED},
-        {"method.name": "fedvg", "attack.name": "backdoor", "attack.clients": 0},
+        *slow({"method.name": "fedvg", "attack.name": "backdoor", "attack.clients": 0}),
         *slow({"method.name": "dpsgd", "compute.deterministic": True}),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),

@@ -10,7 +10,7 @@ from lightyear_jax import InputError, build
 from lightyear_jax.core import trees
 from lightyear_jax.models.catalogue import MODELS, create
 from lightyear_jax.models.weights import published
-from tests.helpers import ROOT, TINY, discs, flat, run_tiny, small_images
+from tests.helpers import ROOT, TINY, discs, flat, run_tiny, slow_but, small_images
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def small_config(name):
     return TINY | model | {"data.samples_per_client": 20}, data
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", slow_but(["densenet121", "efficientnet_b0", "vit"], SMALL))
 def test_small_versions_trace_through_a_round(name):
     config, data = small_config(name)
     method, federation = build(config, data=data)

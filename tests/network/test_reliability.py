@@ -55,7 +55,7 @@ def test_an_absent_peer_neither_trains_nor_sends_nor_hears():
 @pytest.mark.parametrize(
     "name",
     [
-        *("cs_plus", "dispfl", "ntk_dfl", "fedadam", "scaffold", "fedvg", "krum"),
+        *("cs_plus", "ntk_dfl", "fedadam", "krum", *slow("dispfl", "scaffold", "fedvg")),
         *slow("lightyear_shielded", "ubar", "fedfomo", "local", "ntk_fl", "feddyn", "elastic"),
         *slow("ditto", "afa", "cfl", "fltrust", "flame"),
     ],

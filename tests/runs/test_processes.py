@@ -25,6 +25,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_two_fresh_processes_agree_exactly(tiny_file, tmp_path):
     words = [
         "attack.name=dynamic",

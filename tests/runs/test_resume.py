@@ -65,7 +65,12 @@ def test_killed_before_any_step_of_writing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)]
+    ("number", "status"),
+    [
+        (signal.SIGKILL, -9),
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signalled_process_resumes_exactly(lightyear, tiny_file, tmp_path, number, status):
     out, every = tmp_path / "run", 1 if number == signal.SIGKILL else 10_000

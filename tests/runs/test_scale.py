@@ -14,7 +14,7 @@ from lightyear_jax.data.options import DataOptions
 from lightyear_jax.methods.rounds.turn import sample_cohort
 from lightyear_jax.runs import placement
 from lightyear_jax.runs.compiled import Programs
-from tests.helpers import TINY, assert_close, run_tiny, small_images
+from tests.helpers import TINY, assert_close, run_tiny, slow, small_images
 from tests.programs import KEY, equations
 
 OVERLAPPING = {
@@ -57,7 +57,7 @@ def test_a_large_populations_cohort_is_uniform_and_never_lists_the_population():
     assert stats.kstest(cohorts.ravel() / 200_000, "uniform").pvalue > 0.01
 
 
-@pytest.mark.parametrize("path", ["cpu", "accelerator"])
+@pytest.mark.parametrize("path", ["cpu", *slow("accelerator")])
 def test_ntk_dfl_passes_samples_around_the_ring(path):
     settings = {"method.name": "ntk_dfl", "topology.name": "ring", "compute.path": path}
     settings |= {"data.clients": 22, "data.samples_per_client": 26}

@@ -136,6 +136,7 @@ def test_problems_are_counted_and_stop_nothing(lightyear, sweep_file, tmp_path):
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_two_shards_at_once_give_the_table_of_one_process(lightyear, sweep_file, tmp_path):
     words = ["sweep", sweep_file(SWEEP), "--out"]
     lightyear(*words, tmp_path / "one")

@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import mannwhitneyu
 
 from lightyear_jax import InputError, load, run
+from tests.helpers import slow_but
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(500, 6)).astype("f4")
@@ -53,9 +54,17 @@ def split(x, y):
     return {"x": x[:cut], "y": y[:cut], "x_test": x[cut:], "y_test": y[cut:]}
 
 
-@pytest.mark.parametrize("method", ["fedavg", "lightyear_guarded"])
-@pytest.mark.parametrize("task", TASKS)
-def test_it_learns_and_its_score_is_that_of_its_predictions(tmp_path, task, method):
+PAIRS = [(task, method) for task in TASKS for method in ("fedavg", "lightyear_guarded")]
+SLOW = [
+    ("tokens", "lightyear_guarded"),
+    ("volumes", "lightyear_guarded"),
+    ("volume masks", "fedavg"),
+]
+
+
+@pytest.mark.parametrize("pair", slow_but([p for p in PAIRS if p not in SLOW], PAIRS), ids="-".join)
+def test_it_learns_and_its_score_is_that_of_its_predictions(tmp_path, pair):
+    task, method = pair
     x, y, settings, oracle, (low, high) = TASKS[task]
     data, out = split(x, y), tmp_path if method == "fedavg" else None
     result = run(BASE | settings | {"method.name": method}, out, data=data)

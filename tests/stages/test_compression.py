@@ -8,7 +8,7 @@ import pytest
 from lightyear_jax import InputError
 from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.stages.compression import Compression
-from tests.helpers import NormalisedCNN, assert_close, flat, run_tiny
+from tests.helpers import NormalisedCNN, assert_close, flat, run_tiny, slow
 from tests.methods.toy import KEY, Toy, rows
 
 TOP = {"compression.name": "top_k", "compression.share": 0.1}
@@ -48,7 +48,7 @@ def test_peers_mix_copies_that_follow_from_the_messages_alone(feedback):
         assert toy.sent(round) == 8 * SIZE
 
 
-@pytest.mark.parametrize("name", ["lightyear_guarded", "fedvg"])
+@pytest.mark.parametrize("name", ["fedvg", *slow("lightyear_guarded")])
 def test_keeping_everything_changes_nothing(name):
     whole, plain = Toy(name, TOP | {"compression.share": 1.0}), Toy(name)
     assert_close(whole.models(3), plain.models(3), 1e-5)

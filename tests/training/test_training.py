@@ -118,6 +118,7 @@ def test_a_mask_moves_with_its_image(name):
     assert (moved != y).any()
 
 
+@pytest.mark.slow
 def test_multi_class_segmentation_under_the_guard():
     settings = {
         "model": {"name": "unet", "width": 4, "depth": 1},
