@@ -27,7 +27,9 @@ def write_leaf(file, users):
         for u in users
     }
     file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps({"users": list(data), "user_data": data}))
+    file.write_text(
+        json.dumps({"users": list(data), "num_samples": list(map(len, users)), "user_data": data})
+    )
 
 
 def leaf_files(folder):
