@@ -168,6 +168,10 @@ class Figures:
             yield figure
 
     @cached_property
+    def _scale(self) -> int:
+        return 100 if are_fractions(self.groups, self.metric) else 1
+
+    @cached_property
     def _privacy_keys(self) -> list[str]:
         keys = ("privacy", "privacy.epsilon", "privacy.noise")
         return [key for key in self.groups[0].labels if key in keys]
@@ -212,7 +216,7 @@ class Figures:
         self, ax: Axes, points: list[tuple[float, list[float]]], style: dict[str, Any]
     ) -> None:
         """The mean over seeds, in a band of one standard deviation."""
-        scale = 100 if are_fractions(self.groups, self.metric) else 1
+        scale = self._scale
         x = [place for place, _ in points]
         mean = scale * np.array([np.mean(seeds) if seeds else np.nan for _, seeds in points])
         deviation = scale * np.array([tables.spread(seeds) or 0 for _, seeds in points])

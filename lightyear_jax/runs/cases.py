@@ -31,13 +31,15 @@ def of(card: Scorecard) -> dict[str, Rows]:
 
 def _best_median_worst(card: Scorecard, own: Rows) -> list[int]:
     """A mask that is rightly left empty shows nothing, so it counts only for want of others."""
-    truth = card.truth[own]
-    marked = (
-        (((truth > 0) | (card.given[own] > 0)) & (truth != IGNORED)).reshape(len(own), -1).any(1)
-    )
+    marked = _marked(card.truth[own], card.given[own]).reshape(len(own), -1).any(1)
     own = own[marked] if marked.any() else own
     ranked = own[np.argsort(-card.dice[own], kind="stable")]
     return [ranked[0], ranked[len(ranked) // 2], ranked[-1]]
+
+
+def _marked(truth: Rows, given: Rows) -> Rows:
+    """The scored pixels that are foreground in either mask."""
+    return np.asarray(((truth > 0) | (given > 0)) & (truth != IGNORED))
 
 
 def _view(card: Scorecard, place: int) -> tuple[Rows, Rows, Rows]:
@@ -45,7 +47,7 @@ def _view(card: Scorecard, place: int) -> tuple[Rows, Rows, Rows]:
     image = card.dataset.x[card.answers.rows[place]].astype(np.float32)
     truth, given = card.truth[place], card.given[place]
     if truth.ndim == 3:
-        depth = (((truth > 0) | (given > 0)) & (truth != IGNORED)).sum((1, 2)).argmax()
+        depth = _marked(truth, given).sum((1, 2)).argmax()
         image, truth, given = image[depth], truth[depth], given[depth]
     is_colour = image.shape[-1] == 3 and card.dataset.inputs == "images"
     shrink = max(1, max(truth.shape) / _LONGEST_SIDE)

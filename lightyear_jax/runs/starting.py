@@ -30,7 +30,7 @@ def pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Sc
                 f"{file} was trained on the {key} {theirs!r}, and the data has {ours!r}. "
                 "Make them the same, in the same order."
             )
-    weights, order = exported.read(file, model, dataset.classes)
+    weights, order = exported.read(file, model, about["classes"], dataset.classes)
     targets = None
     if about["task"] != dataset.task:
         warn(f"{file} was trained for {about['task']}, and this run is {dataset.task}.")

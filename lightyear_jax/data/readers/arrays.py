@@ -3,7 +3,8 @@
 import functools
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +20,46 @@ _PLAIN = DataOptions()
 _ABSENT = ["", "None", "nan"]
 
 
-def read_npz(path: Path, options: DataOptions = _PLAIN) -> Dataset:
+class Archive:
+    """An open `.npz`. Its members are read one by one, and never unpickled."""
+
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        self.file = file
+        self.members = {Path(member.filename).stem: member for member in file.infolist()}
+
+    def require_ram(self, keys: Iterable[str]) -> None:
+        size = sum(self.members[key].file_size for key in keys)
+        machine.require_ram(2 * size, f"Loading {self.file.filename}", SHRINK)
+
+    def read(self, key: str) -> Rows:
+        with self.file.open(self.members[key]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Archive]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(member.filename).stem: member for member in archive.infolist()}
-            keys = array_keys.understand(members, str(path))
-            size = sum(members[key].file_size for key in keys.used)
-            machine.require_ram(2 * size, f"Loading {path}", SHRINK)
-            arrays: dict[str, Any] = dict.fromkeys(members)
-            for key in keys.used:
-                with archive.open(members[key]) as file:
-                    try:
-                        arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-                    except ValueError:
-                        if key not in keys.guessed:
-                            raise
+        with zipfile.ZipFile(path) as file:
+            yield Archive(file)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, OSError) as error:
         raise InputError(
             f"Cannot read {path}: {error}. Save plain arrays (no Python objects) with numpy.savez."
         ) from None
+
+
+def read_npz(path: Path, options: DataOptions = _PLAIN) -> Dataset:
+    with opened(path) as archive:
+        keys = array_keys.understand(archive.members, str(path))
+        archive.require_ram(keys.used)
+        arrays: dict[str, Any] = dict.fromkeys(archive.members)
+        for key in keys.used:
+            try:
+                arrays[key] = archive.read(key)
+            except ValueError:
+                if key not in keys.guessed:
+                    raise
     return from_arrays(arrays, str(path), options)
 
 

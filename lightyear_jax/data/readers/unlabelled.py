@@ -1,16 +1,13 @@
 """What `lightyear predict` is given: image files, and tables or arrays of samples."""
 
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import SHRINK, Rows
+from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.readers import (
     array_keys,
+    arrays,
     columns,
     features,
     folders,
@@ -20,7 +17,7 @@ from lightyear_jax.data.readers import (
     sheets,
 )
 from lightyear_jax.data.readers.sheets import Sheet
-from lightyear_jax.host import machine, tables
+from lightyear_jax.host import tables
 
 
 def image_files(given: Iterable[Path], out: Path | None) -> list[Path]:
@@ -42,23 +39,14 @@ def feature_rows(path: Path, coding: features.Coding) -> tuple[Rows, list[int]]:
 
 def array_rows(path: Path) -> Rows:
     """The only array of an `.npz`, or its only inputs; of several splits, the test set's."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(member.filename).stem: member for member in archive.infolist()}
-            names = array_keys.inputs_among(members) or list(members)
-            if len(names) != 1:
-                raise InputError(f"{path} holds {', '.join(members)}. Call the inputs x.")
-            if len(members) > 1 and names != ["x"]:
-                warn(f"Of the arrays in {path}, {names[0]} is labelled.")
-            machine.require_ram(2 * members[names[0]].file_size, f"Loading {path}", SHRINK)
-            with archive.open(members[names[0]]) as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. Save plain arrays with numpy.savez."
-        ) from None
+    with arrays.opened(path) as archive:
+        names = array_keys.inputs_among(archive.members) or list(archive.members)
+        if len(names) != 1:
+            raise InputError(f"{path} holds {', '.join(archive.members)}. Call the inputs x.")
+        if len(archive.members) > 1 and names != ["x"]:
+            warn(f"Of the arrays in {path}, {names[0]} is labelled.")
+        archive.require_ram(names)
+        return archive.read(names[0])
 
 
 def _files_of(path: Path, out: Path | None) -> Iterator[Path]:

@@ -33,10 +33,11 @@ def about(file: Path) -> dict[str, Any] | None:
     return {key: json.loads(value) for key, value in found.items()}
 
 
-def read(file: Path, model: Model, classes: Sequence[str]) -> tuple[Variables, list[int] | None]:
-    """The variables, and the stored output for each of `classes`; None if the head is left out."""
+def read(
+    file: Path, model: Model, theirs: list[str], classes: Sequence[str]
+) -> tuple[Variables, list[int] | None]:
+    """The variables, and each of `classes`' place among `theirs`; None if the head is left out."""
     stored, wanted = tensors.read(file), trees.named_leaves(model.shapes)
-    theirs = (about(file) or {})["classes"]
     head = [] if theirs == list(classes) else [f"params/{n}" for n in model.final_parameters]
     for name in sorted(stored.keys() | wanted.keys()):
         shapes = [side[name].shape if name in side else "absent" for side in (stored, wanted)]
