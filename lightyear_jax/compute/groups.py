@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from lightyear_jax.compute.rows import even_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
@@ -107,7 +108,7 @@ class Profile:
         most = min(length, group.clients)
         if is_sampled:  # narrow enough that the last chunk wastes a sixth of a usual group
             return min(chunk, most, math.ceil(length * group.clients / self.population / 3))
-        return -(-most // -(-most // chunk))
+        return even_chunk(most, chunk)
 
 
 def _blank(awaited: Array, like: Array) -> Array:

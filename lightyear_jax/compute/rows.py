@@ -11,10 +11,20 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
 
+def even_chunk(rows: int, most: int) -> int:
+    """The shortest length that takes `rows` in as few chunks as `most` does."""
+    return -(-rows // -(-rows // most))
+
+
 def chunk_for(image: tuple[int, ...]) -> int:
     """How many images of this shape to work on at once, where nothing is known of the model."""
     pixels = math.prod(image[:-1])
     return max(4, min(128, 2**17 // pixels))
+
+
+def gradient_chunk(image: tuple[int, ...], rows: int, most: int | None) -> int:
+    """The length of even chunks of `rows`, which by default suit a CPU's cache."""
+    return even_chunk(rows, most or 2 * chunk_for(image))
 
 
 def forward_chunk(image: tuple[int, ...], weights: int, results: int) -> int:
@@ -33,7 +43,7 @@ def map_rows(fn: Callable[[Tree], Tree], arrays: Tree, size: Array | int, chunk:
     capacity = trees.length(arrays)
     if capacity <= chunk:
         return fn(arrays)
-    even = -(-capacity // -(-capacity // chunk))  # so that the last chunk repeats few rows
+    even = even_chunk(capacity, chunk)  # so that the last chunk repeats few rows
     chunk = min(chunk, even + -even % 8)
 
     def window(start: Array | int) -> Tree:

@@ -80,7 +80,7 @@ class ClientArrays:
         (mean, std), size = self.statistics, self.per_client(self.assignment.sizes[role])
         profile, weights = self.profile(role), None
         chunk = self.chunk(self.axis.chunk)
-        if self.axis.lockstep and profile is None:
+        if self._take_turns(role):
             chunk = min(chunk, _MOST_ROWS_IN_TURN)
         if self.class_weights != "none":
             weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)
@@ -110,18 +110,9 @@ class ClientArrays:
         )
 
     def profile(self, role: Role, among: Rows | bool = True) -> Profile | None:
-        """How to group, in lockstep, the clients that the flags `among` mark.
-
-        Unequal clients that take turns have no groups: one loop runs to each one's own size.
-        """
-        if not self.axis.lockstep:
-            return None
-        sizes = np.maximum(self.assignment.sizes[role], 1)
-        unit = self.batch_size if role == Role.TRAIN else _EVALUATED_TOGETHER
-        layout = (self.axis.mesh.size, unit, self.capacities[role])
-        if self.axis.chunk == 1 and len(Profile.of(sizes, *layout).overall) > 1:
-            return None
-        return Profile.of(sizes * among, *layout)
+        """How to group, in lockstep, the clients that the flags `among` mark."""
+        in_groups = self.axis.lockstep and not self._take_turns(role)
+        return self._grouped(role, among) if in_groups else None
 
     def chunk(self, clients: int) -> int:
         """How many images each of `clients` evaluates at once, where they work side by side."""
@@ -144,6 +135,15 @@ class ClientArrays:
     @cached_property
     def _pool(self) -> Samples:
         return self.shared(self.dataset.x, self.dataset.y, self.axis.chunk)
+
+    def _take_turns(self, role: Role) -> bool:
+        """Unequal clients, one at a time, need no groups: one loop runs to each one's own size."""
+        return self.axis.lockstep and self.axis.chunk == 1 and len(self._grouped(role).overall) > 1
+
+    def _grouped(self, role: Role, among: Rows | bool = True) -> Profile:
+        sizes = np.maximum(self.assignment.sizes[role], 1) * among
+        unit = self.batch_size if role == Role.TRAIN else _EVALUATED_TOGETHER
+        return Profile.of(sizes, self.axis.mesh.size, unit, self.capacities[role])
 
     def _stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], dtype: Any) -> jax.Array:
         clients = len(self.assignment.train)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from lightyear_jax.compute.mapping import AXIS, ClientAxis
+from lightyear_jax.compute.rows import even_chunk
 from lightyear_jax.config.sections import ComputeOptions
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, human_bytes
@@ -100,7 +101,7 @@ def _plan_bytes(
     local = axis.padded(facts.clients) // axis.mesh.size
     room = (facts.budget - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
-        chunk = -(-local // -(-local // max(1, room // needs.training)))
+        chunk = even_chunk(local, max(1, room // needs.training))
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
     arrays = dataclasses.replace(arrays, axis=axis)
     width = judges = side_by_side(method, axis)

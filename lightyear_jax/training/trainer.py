@@ -10,7 +10,7 @@ import optax
 from flax import struct
 from jax import Array, lax
 
-from lightyear_jax.compute.rows import chunk_for
+from lightyear_jax.compute.rows import even_chunk, gradient_chunk
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
@@ -160,7 +160,7 @@ class Trainer(struct.PyTreeNode):
         """As `gradient`, but in training mode, over the samples' batches in their own order."""
         size = self.options.batch_size
         fitting = (samples.chunk or 0) // size if samples.lockstep else 0
-        together = gradient_chunk((), -(-samples.capacity // size), max(1, fitting))
+        together = even_chunk(-(-samples.capacity // size), max(1, fitting))
 
         def batch_loss(params: Tree, index: Array) -> Array:
             places = index * size + jnp.arange(size)
@@ -253,8 +253,3 @@ def _summed_gradient(
 
 def _buffers(variables: Variables) -> Variables:
     return {name: tree for name, tree in variables.items() if name != "params"}
-
-
-def gradient_chunk(image: tuple[int, ...], rows: int, most: int | None) -> int:
-    """The length of even chunks of `rows`, which by default suit a CPU's cache."""
-    return -(-rows // -(-rows // (most or 2 * chunk_for(image))))

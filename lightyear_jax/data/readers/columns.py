@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from lightyear_jax.data.dataset import ROLE_NAMES
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data.dataset import ROLE_NAMES, Role
 
 _WORDS = {
     "site": ("site", "center", "centre", "hospital", "client", "institution"),
@@ -30,6 +31,12 @@ def fact_of(name: str) -> str | None:
 def looks_meant(name: str) -> bool:
     """Whether its author may expect it to shape the clients or the splits."""
     return bool(_HINTS.search(bare(name)))
+
+
+def role_of(split: str, place: str) -> Role:
+    if split.lower() not in ROLE_NAMES:
+        raise InputError(f"{place}: the split is {split!r}. Write train, validation or test.")
+    return ROLE_NAMES[split.lower()]
 
 
 def are_splits(values: Iterable[str]) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import ROLE_NAMES, SHRINK, Dataset, Role, Rows, encode
+from lightyear_jax.data.dataset import SHRINK, Dataset, Role, Rows, encode
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import cache, columns, media, sheets, targets
 from lightyear_jax.data.readers.sheets import Sheet
@@ -94,13 +94,8 @@ def fact_columns(sheet: Sheet, options: DataOptions, labels: Collection[str]) ->
 def facts(sheet: Sheet, used: Mapping[str, str], rows: int, role: Rows | None = None) -> Facts:
     """`role` holds, unless the table has a column of splits."""
     if "split" in used:
-        cells = sheet.filled(used["split"])
-        for row, cell in enumerate(cells):
-            if cell.lower() not in ROLE_NAMES:
-                raise InputError(
-                    f"{sheet.place(row)}: the split is {cell!r}. Write train, validation or test."
-                )
-        role = np.array([ROLE_NAMES[cell.lower()] for cell in cells], np.int8)
+        cells = enumerate(sheet.filled(used["split"]))
+        role = np.array([columns.role_of(cell, sheet.place(row)) for row, cell in cells], np.int8)
     role = np.full(rows, Role.TRAIN, np.int8) if role is None else role
     site, sites = encode(sheet.filled(used["site"])) if "site" in used else (None, ())
     patient = encode(sheet.filled(used["patient"]))[0] if "patient" in used else None

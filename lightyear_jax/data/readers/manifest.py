@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import ROLE_NAMES, Role, encode
+from lightyear_jax.data.dataset import Role, encode
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.readers import columns as names
 from lightyear_jax.data.readers import sheets, targets
@@ -167,10 +167,7 @@ def _rows(
 
 
 def _role(place: str, row: dict[str, str]) -> Role:
-    split = row.get("split", "train").lower()
-    if split not in ROLE_NAMES:
-        raise InputError(f"{place}: the split is {split!r}. Write train, validation or test.")
-    return ROLE_NAMES[split]
+    return names.role_of(row.get("split", "train"), place)
 
 
 def _entry(

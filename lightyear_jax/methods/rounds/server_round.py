@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from lightyear_jax.compute.rows import gradient_chunk
 from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.options import Options, option
@@ -29,7 +30,7 @@ from lightyear_jax.methods.rounds.rule import (
 from lightyear_jax.methods.rounds.turn import Turn, check_cohort
 from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
-from lightyear_jax.training.trainer import Trainer, gradient_chunk
+from lightyear_jax.training.trainer import Trainer
 
 _SERVERS_OWN = {"model", "memory", "optimizer"}
 

@@ -8,6 +8,7 @@ from jax import Array
 from lightyear_jax.compute.cpu import windows
 from lightyear_jax.compute.cpu.fusion import apart
 from lightyear_jax.compute.cpu.windows import Window
+from lightyear_jax.compute.rows import even_chunk
 
 _LONGEST_RUN = 12
 
@@ -40,7 +41,7 @@ def _partial_sums(window: Window, g: Array, x: Array) -> Array:
     XLA vectorises a sum that is spelled out, but stores all the products for one that is not.
     """
     outputs = len(window.table)
-    length = -(-outputs // -(-outputs // _LONGEST_RUN))
+    length = even_chunk(outputs, _LONGEST_RUN)
     inputs = np.pad(window.table, [(0, -outputs % length), (0, 0)], constant_values=-1)
     places = np.indices(inputs.shape, np.int32)[0].clip(max=outputs - 1)
     terms = [
