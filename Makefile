@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo lint test test-slow benchmarks check-device test-device
+.PHONY: install demo lint test test-end-to-end test-slow benchmarks check-device test-device
 
 install: $(VENV)/installed
 
@@ -30,6 +30,9 @@ lint: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+test-end-to-end: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'end_to_end and not slow' $(ARGS)
+
 test-slow: install .venv-torch/installed
 	XLA_FLAGS= $(BIN)/pytest -m slow $(ARGS)
 
@@ -45,4 +48,4 @@ check-device:
 
 test-device:
 	LIGHTYEAR_TEST_PLATFORM=$(PLATFORM) $(DEVICE_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 \
-		--dist worksteal tests/methods tests/stages tests/training tests/kernels tests/network $(ARGS)
+		--dist worksteal -m 'not slow' tests/methods tests/stages tests/training tests/kernels tests/network $(ARGS)

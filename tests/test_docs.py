@@ -36,6 +36,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: devices[:1])  # as on a reader's machine
 
 
+@pytest.mark.end_to_end
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
     "name",

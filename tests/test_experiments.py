@@ -21,11 +21,13 @@ def configs_of(file, overrides):
     return [parsing.load(path, overrides)]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("file", FILES)
 def test_every_file_validates(file):
     assert configs_of(file, {"seed": 0})
 
 
+@pytest.mark.end_to_end
 def test_the_privacy_study(tmp_path, figures):
     study = runpy.run_path(EXPERIMENTS / "ntk_dfl" / "privacy.py")
     study["SETTING"]["data"]["samples_per_client"] = 4
@@ -42,6 +44,7 @@ def test_the_privacy_study(tmp_path, figures):
         assert study["psnr"](*images) == pytest.approx(score)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(("file", "clients"), [("pneumonia", 8), ("digits_by_writer", 297)])
 def test_real_images_run_from_one_command(lightyear, real_data, tmp_path, file, clients):
     words = [f"data.source={real_data / file}.npz", "method.name=fedavg", "model.hidden=16"]

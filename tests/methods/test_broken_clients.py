@@ -30,6 +30,7 @@ def runs(settings):
     return [run_tiny(SETTINGS | settings | {"attack.value": v}) for v in ("nan", "inf", 1e30)]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "settings",
     [

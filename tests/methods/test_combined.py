@@ -32,6 +32,7 @@ SERVER = {
 PEERS = {"method.name": "lightyear_guarded", "topology": {"name": "ring", "dynamic": True}}
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("path", ["cpu", *slow("accelerator")])
 @pytest.mark.parametrize("own", [SERVER, PEERS], ids=["server", "peers"])
 def test_they_resume_and_devices_change_only_rounding(tmp_path, own, path):

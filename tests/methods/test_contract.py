@@ -57,6 +57,7 @@ def test_contract(name, tmp_path):
 SHARDED = ["cs_plus", "gradient_tracking", "ntk_fl", "scaffold", "krum"]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", slow_but(SHARDED, METHODS))
 def test_two_devices_change_only_the_rounding(name):
     whole, sharded = (run_tiny(settings_of(name) | {"compute.devices": n}) for n in (1, 2))

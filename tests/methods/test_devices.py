@@ -18,6 +18,7 @@ UNEQUAL = {"data.partition": "dirichlet", "data.samples_per_client": None}
 GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack.clients": 2}
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "compute",
     [{"compute.devices": 4}, *slow({"compute.path": "accelerator"})],

@@ -139,6 +139,7 @@ def test_evaluation_takes_as_many_images_as_fit():
     assert trips(0.07) > 1
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "settings",
     [

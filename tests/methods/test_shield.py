@@ -146,6 +146,7 @@ def test_a_model_without_a_layer_to_share_is_refused():
         build(settings | SHIELD, data=small_images(), model=Scales())
 
 
+@pytest.mark.end_to_end
 def test_it_stops_a_backdoor_that_passes_the_guard():
     settings = {"data.clients": 6, "data.partition": "iid", "model.hidden": 32, "train.lr": 0.003}
     settings |= {"attack": {"name": "backdoor", "clients": 5, "persistent": True}}

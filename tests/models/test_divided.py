@@ -121,6 +121,7 @@ def test_frozen_layers_are_not_differentiated():
     assert (products(), products(**{"model.frozen": "Conv_0"})) == (2, 1)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("path", ["cpu", "accelerator"])
 def test_a_hundred_clients_share_one_resnet(path):
     settings = {"model.name": "resnet18", "model.frozen": ["*", "!head"], "method.name": "dfedavg"}

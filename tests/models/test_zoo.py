@@ -54,6 +54,7 @@ def small_config(name):
     return TINY | model | {"data.samples_per_client": 20}, data
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", slow_but(["densenet121", "efficientnet_b0", "vit"], SMALL))
 def test_small_versions_trace_through_a_round(name):
     config, data = small_config(name)

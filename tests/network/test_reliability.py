@@ -52,6 +52,7 @@ def test_an_absent_peer_neither_trains_nor_sends_nor_hears():
     assert lost
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "name",
     [

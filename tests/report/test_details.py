@@ -91,6 +91,7 @@ def test_the_details_agree_with_the_runs_scores(tmp_path, path):
     assert has(overall, accuracy=summary["global"], f1=summary["f1_global"], samples=300)
 
 
+@pytest.mark.end_to_end
 def test_the_report_of_a_segmentation(lightyear, tmp_path, figures):
     data = discs(36) | {"site": np.array([SITE, "b", "c"] * 12)}
     config = {"method.name": "lightyear", "model.name": "unet", "model.width": 2, "model.depth": 1}

@@ -22,6 +22,7 @@ FAMILIES = {
 QUICK = {("lightyear", "mlp"), ("fedvg", "cnn"), ("ntk_dfl", "mlp")}
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("path", ["cpu", "accelerator"])
 @pytest.mark.parametrize(
     ("method", "model"),

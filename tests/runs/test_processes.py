@@ -60,6 +60,7 @@ def two_hosts(*words):
             host.kill()
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "method",
     [
@@ -89,6 +90,7 @@ def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method)
     assert_close(found.models, wanted.models, 1e-3 if method == "ntk_dfl" else 1e-4)
 
 
+@pytest.mark.end_to_end
 def test_sigterm_to_one_host_saves_and_stops_both(tiny_file, tmp_path):
     log = tmp_path / "run" / "metrics.jsonl"
     words = ["rounds=1000000", "eval.every=1000", "method.name=local", "--out", log.parent]

@@ -38,6 +38,7 @@ def assert_same(folder, unbroken):
     assert (flat(found.models) == flat(unbroken.models)).all()
 
 
+@pytest.mark.end_to_end
 def test_killed_before_any_step_of_writing(tmp_path, monkeypatch):
     """The folder is copied as it stands before each rename and each sync, and each copy resumed."""
     folder, moments = tmp_path / "run", {}
@@ -64,6 +65,7 @@ def test_killed_before_any_step_of_writing(tmp_path, monkeypatch):
         assert_same(moment, unbroken)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     ("number", "status"),
     [
@@ -126,6 +128,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
     assert_same(tmp_path, run_tiny({"rounds": 4}))
 
 
+@pytest.mark.end_to_end
 def test_resuming_on_other_device_counts(tmp_path):
     first = run_tiny({"rounds": 1, "compute.devices": 4}, tmp_path)
     run_tiny({"rounds": 2, "compute.devices": 1}, tmp_path)

@@ -26,6 +26,7 @@ OVERLAPPING = {
 }
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "settings",
     [
@@ -57,6 +58,7 @@ def test_a_large_populations_cohort_is_uniform_and_never_lists_the_population():
     assert stats.kstest(cohorts.ravel() / 200_000, "uniform").pvalue > 0.01
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("path", ["cpu", *slow("accelerator")])
 def test_ntk_dfl_passes_samples_around_the_ring(path):
     settings = {"method.name": "ntk_dfl", "topology.name": "ring", "compute.path": path}

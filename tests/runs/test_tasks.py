@@ -62,6 +62,7 @@ SLOW = [
 ]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("pair", slow_but([p for p in PAIRS if p not in SLOW], PAIRS), ids="-".join)
 def test_it_learns_and_its_score_is_that_of_its_predictions(tmp_path, pair):
     task, method = pair

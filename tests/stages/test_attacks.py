@@ -269,6 +269,7 @@ def test_every_pair_of_method_and_attack_is_built_or_refused_with_the_reason(nam
             assert build(config, data=small_images())[1].attackers.sum() == 1
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", ["balance", "scaffold", "ntk_dfl"])
 def test_every_attack_traces_in_each_kind_of_round(name):
     key = jax.random.key(0)

@@ -94,6 +94,7 @@ def test_clients_join_independently_and_spread_over_the_slots():
     assert np.abs(present[:, :36].sum(1) - present[:, 36:].sum(1)).max() <= 3
 
 
+@pytest.mark.end_to_end
 def test_a_large_population_has_room_for_its_volunteers(tmp_path):
     settings = {"data.clients": 100, "data.samples_per_client": 8, "method.clients_per_round": 2}
     settings |= NOISY | {"compression.name": "top_k", "model.personal": "head"}
@@ -107,6 +108,7 @@ def test_a_large_population_has_room_for_its_volunteers(tmp_path):
     assert_close(run_tiny(settings | {"compute.devices": 3}).models, result.models, 1e-5)
 
 
+@pytest.mark.end_to_end
 def test_a_smaller_room_for_the_usual_round_changes_nothing(monkeypatch):
     settings = {"data.clients": 40, "data.samples_per_client": 8, "method.clients_per_round": 2}
     settings |= NOISY | {"compression.name": "top_k", "compute.devices": 2, "rounds": 8}

@@ -139,6 +139,7 @@ def test_peers_do_not_hear_the_absent():
     assert [int(info["bytes_sent"]) // (4 * 51) for info in toy.infos] == [16, 0, 16]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "method", [{"name": "dfedavg"}, {"name": "fedavg", "clients_per_round": 3}], ids=str
 )
@@ -189,6 +190,7 @@ def test_options_and_order_are_part_of_the_identity(parts):
     )
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     ("name", "attack", "more"),
     [

@@ -124,6 +124,7 @@ def test_attackers_never_see_the_honest_clients_data():
         assert_close(seen[2], seen[0], 1e-6)
 
 
+@pytest.mark.end_to_end
 def test_adaptive_passes_the_guard_and_does_harm():
     settings = {"method.name": "lightyear_guarded", "train.lr": 0.02, "train.epochs": 2}
     settings |= {"rounds": 12, "eval.every": 12, "data.split": [0.25, 0.25, 0.5]}
@@ -135,6 +136,7 @@ def test_adaptive_passes_the_guard_and_does_harm():
     assert np.mean(harmed) < np.mean(alone) - 0.05
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "settings",
     [
