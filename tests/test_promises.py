@@ -77,6 +77,7 @@ def test_the_public_surface_is_pinned():
     assert not found - pinned, "add new names to surface.txt, which keeps them for good"
 
 
+@pytest.mark.end_to_end
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("name", ["lightyear", "scaffold", "ntk_dfl"])
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -48,6 +48,7 @@ def test_a_robust_rule_stays_finite_and_learns(settings):
         assert result.summary["honest_mean"] > max(0.45, result.metrics[0]["honest_mean"])
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", ["fedavg", "dfedavg"])
 def test_an_undefended_method_diverges_without_a_score(name):
     scores = ("honest_mean", "honest_worst", "all_mean", "validation_mean", "global")

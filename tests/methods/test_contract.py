@@ -34,6 +34,7 @@ def settings_of(name):
     return {"method.name": name, "checkpoint.every": 2, **graph, **train}
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", METHODS)
 def test_contract(name, tmp_path):
     settings = settings_of(name)

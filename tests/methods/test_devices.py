@@ -31,6 +31,7 @@ def test_a_peer_round_with_dropout_batch_norm_and_attackers(compute):
     assert other.summary["per_client"] == pytest.approx(one.summary["per_client"], abs=0.02)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "settings",
     [

@@ -37,6 +37,7 @@ def from_file(tmp_path, source):
     return {"model.name": f"{tmp_path / 'net.py'}:make", "model.hidden": None, "train.lr": 0.02}
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("source", [LINEN, NNX], ids=["linen", "nnx"])
 def test_a_model_with_batch_norm_and_dropout_learns_and_reloads(tmp_path, source):
     result = run_tiny(from_file(tmp_path, source) | {"train.epochs": 3}, tmp_path / "run")
@@ -124,6 +125,7 @@ class Sowing(Told):
         return self.layers(x, train)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.filterwarnings("ignore:What the model sows into losses")
 def test_every_way_to_write_a_mode_trains_and_predicts_alike():
     def logits(model):

@@ -102,6 +102,7 @@ def test_impossible_graphs(name, clients, degree, message):
         graphs(name, clients, degree=degree)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("method", ["dfedavg", "lightyear", "ntk_dfl"])
 def test_nobody_is_influenced_by_a_non_neighbour(tmp_path, method):
     # Client 1 hears 0, but 0 hears nobody. 2 and 3 are a pair apart, and 4 is isolated.

@@ -74,6 +74,7 @@ def test_worked_scores_of_flags_and_quantities():
     assert has(amounts["site", "south", "a"], r2=None)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("path", ["cpu", "accelerator"])
 def test_the_details_agree_with_the_runs_scores(tmp_path, path):
     config = {"method.name": "fedper", "model.hidden": 8, "data.clients": 5, "compute.path": path}

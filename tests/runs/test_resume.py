@@ -95,6 +95,7 @@ def test_a_signalled_process_resumes_exactly(lightyear, tiny_file, tmp_path, num
     assert_same(out, run_tiny({"rounds": len(done) + 2}))
 
 
+@pytest.mark.end_to_end
 def test_a_full_disk_leaves_the_last_checkpoint_usable(lightyear, tiny_file, tmp_path):
     small_files = ["bash", "-c", 'ulimit -f 20 && exec "$@"', "bash"]
     words = ["run", tiny_file, "--out", tmp_path / "run"]

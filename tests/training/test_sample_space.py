@@ -48,6 +48,7 @@ def after_two_rounds(method, federation):
     return method.client_models(state)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     ("model", "settings"),
     [(Dense, {}), (Layered, {}), (None, {"method.name": "ditto", "compute.path": "accelerator"})],
