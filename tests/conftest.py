@@ -37,6 +37,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
         NO_GCE_CHECK="true",
     )
 
+import jax
 import numpy as np
 import pytest
 import tomli_w
@@ -58,6 +59,19 @@ def pytest_runtest_call():
         if PLATFORM != "cpu" and re.match(r"compute.devices = \d+, and JAX has", str(error)):
             pytest.skip("it needs more devices")
         raise
+
+
+@pytest.fixture
+def users_precision():
+    """JAX's own precision of products, which is TF32 on a GPU, in place of the oracles'."""
+    with jax.default_matmul_precision(None):
+        yield
+
+
+@pytest.fixture
+def ring(monkeypatch):
+    """Peers' models go round the devices, as they do when they are large."""
+    monkeypatch.setattr("lightyear_jax.runs.placement._MOST_GATHERED_BYTES", 0)
 
 
 @pytest.fixture

@@ -106,20 +106,24 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def start(*words, environment=(), wrapper=()):
+def start(*words, environment=(), wrapper=(), command=COMMAND):
     """The command, in a process of its own."""
     return subprocess.Popen(
-        [*wrapper, *COMMAND, *map(str, words)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", **dict(environment)},
+        [*wrapper, *command, *map(str, words)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": ROOT, **dict(environment)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
 
 
-def finish(process, status=0):
+def start_python(code, *words, **options):
+    return start(*words, command=[sys.executable, "-c", code], **options)
+
+
+def finish(process, status=0, seconds=400):
     try:
-        output, _ = process.communicate(timeout=400)
+        output, _ = process.communicate(timeout=seconds)
     finally:
         process.kill()
     assert process.returncode == status, output

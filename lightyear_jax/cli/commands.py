@@ -8,7 +8,7 @@ from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.host import progress
 from lightyear_jax.report import results
 from lightyear_jax.report.write import report
-from lightyear_jax.runs import details, devices, runner
+from lightyear_jax.runs import compile_cache, details, devices, runner
 from lightyear_jax.runs import sweep as sweeps
 from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import Record
@@ -18,8 +18,10 @@ _HEADLINES = ("honest_mean", "honest_worst", "global", "attack_success", "target
 
 
 def run(file: str | None, overrides: list[str], out: Path) -> int:
-    devices.keep_compiled_programs()
-    experiment = _prepare(file, overrides)
+    config = parsing.load(file, dotted.parse_overrides(overrides))
+    if not config.compute.coordinator:  # only process 0 writes it, and would not wait for the rest
+        compile_cache.turn_on()
+    experiment = prepare(loading.load(config))
     config = experiment.config
     with progress.bars(devices.is_leader()) as bars:
         task = bars.add_task(config.method.name, total=config.run.rounds)
@@ -45,7 +47,7 @@ def run(file: str | None, overrides: list[str], out: Path) -> int:
 
 
 def sweep(file: str, overrides: list[str], out: Path, shard: tuple[int, int]) -> int:
-    devices.keep_compiled_programs()
+    compile_cache.turn_on()
     failures = sweeps.sweep(grid.expand(file, dotted.parse_overrides(overrides)), out, shard)
     if shard[1] == 1:
         report(out)
@@ -57,7 +59,7 @@ def sweep(file: str, overrides: list[str], out: Path, shard: tuple[int, int]) ->
 
 def check(file: str | None, overrides: list[str]) -> int:
     if file is None or not grid.is_sweep(file):
-        experiment = _prepare(file, overrides)
+        experiment = prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
         config, sizes = experiment.config, experiment.arrays.assignment.sizes.sum(0)
         understood.show(experiment)
         print(
@@ -87,10 +89,6 @@ def check(file: str | None, overrides: list[str]) -> int:
         understood.show(first)
     print(f"Valid: {len(jobs)} runs.")
     return _print_needs(needs)
-
-
-def _prepare(file: str | None, overrides: list[str]) -> Experiment:
-    return prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
 
 
 def _headline(scores: Record, metric: object) -> str:

@@ -7,14 +7,14 @@ from pathlib import Path
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.runs import devices, exporting
+from lightyear_jax.runs import compile_cache, exporting
 from lightyear_jax.runs.folder import client_names
 from lightyear_jax.runs.labelling import MASK_LIST, Labeller
 from lightyear_jax.runs.result import Result, load
 
 
 def predict(folder: Path, inputs: list[Path], client: str | None, out: Path | None) -> int:
-    devices.keep_compiled_programs()
+    compile_cache.turn_on()
     result = load(folder)
     chosen, whose = _model(result, client)
     for path in inputs:

@@ -28,11 +28,13 @@ class ClientAxis:
       mesh: the devices, along one axis called `clients`.
       chunk: how many clients a device vmaps at once. 1 is a plain loop, the fastest on a CPU.
       lockstep: whether to avoid loops whose length is data, as an accelerator wants.
+      gathers: whether each device takes a copy of all that peers sent, in place of a ring.
     """
 
     mesh: Mesh
     chunk: int = 1
     lockstep: bool = False
+    gathers: bool = False
 
     @property
     def sharded(self) -> NamedSharding:
@@ -41,6 +43,11 @@ class ClientAxis:
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def blocks(self) -> int:
+        """In how many parts a device meets what peers sent."""
+        return 1 if self.gathers else int(self.mesh.size)
 
     def on_all(self, small: Array) -> Array:
         """Computed by every device. Gathering its shards would make them wait for each other."""
@@ -141,8 +148,8 @@ class ClientAxis:
     ) -> Tree:
         """Stream what each client's neighbours sent through a fold of that client's own.
 
-        Shards of `sent` circulate by `ppermute`, so no device ever holds every model, and no
-        array has the shape [clients, degree, parameters].
+        Unless the axis `gathers`, shards of `sent` circulate by `ppermute`, so no device ever holds
+        every model. No array has the shape [clients, degree, parameters].
 
         Args:
           start: a client's row of `own` -> its first carry.
@@ -152,14 +159,14 @@ class ClientAxis:
           active: [clients, degree], the slots to visit. The others cost nothing.
           costly: visits run a model, so they compile once, at the price of one more exchange.
         """
-        devices = self.mesh.size
+        blocks = self.blocks
 
         def on_device(own: Tree, block: Tree, neighbours: Array, active: Array) -> Tree:
-            size = len(neighbours)
+            size = trees.length(block)
 
             def visit_block(hop: Array | int, block: Tree, carries: Tree) -> Tree:
                 def client(own: Tree, ids: Array, active: Array, carry: Tree) -> Tree:
-                    here = active & (ids // size == (lax.axis_index(AXIS) - hop) % devices)
+                    here = active & (ids // size == (lax.axis_index(AXIS) - hop) % blocks)
                     slots = jnp.argsort(~here)
                     visit = visitor(own)
 
@@ -177,15 +184,16 @@ class ClientAxis:
                 block = self._passed_on(held[0])
                 return block, visit_block(hop, block, held[1])
 
-            if costly and devices > 1:
+            if costly and blocks > 1:
                 carries = self._map_shard(start, own)
-                return lax.fori_loop(1, devices + 1, next_block, (block, carries))[1]
+                return lax.fori_loop(1, blocks + 1, next_block, (block, carries))[1]
             carries = visit_block(0, block, None)
-            if devices == 1:
+            if blocks == 1:
                 return carries
-            return lax.fori_loop(1, devices, next_block, (block, carries))[1]
+            return lax.fori_loop(1, blocks, next_block, (block, carries))[1]
 
-        return self._on_devices(on_device)(own, sent, neighbours, active)
+        specs = (_ROWS, PartitionSpec() if self.gathers else _ROWS, _ROWS, _ROWS)
+        return self._on_devices(on_device, specs)(own, sent, neighbours, active)
 
     def fold_blocks(
         self, take_in: Callable[..., Tree], total: Tree, sent: Tree, *stacks: Tree

@@ -4,6 +4,7 @@ Outputs are [classes, N], the faster layout.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lightyear_jax.compute.lapack import unbatched
 from lightyear_jax.kernels.chebyshev import Problem
 
 _SUMMED_TERMS = 8  # the residual bends most at the start, so its first terms are added one by one
@@ -73,7 +75,7 @@ def cross_entropy(
 
 def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
     """For r_u = r_0 e^(−uG): a geometric series for each eigenvalue."""
-    values, vectors = jnp.linalg.eigh(g)
+    values, vectors = unbatched(jnp.linalg.eigh, g)
     rates = jnp.maximum(values, 1e-20)[None]
     fitted = -jnp.expm1(-jnp.asarray(steps, g.dtype)[:, None] * rates)
 
@@ -85,7 +87,7 @@ def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
 
 def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
     """The same, by repeated products with e^(−G)."""
-    decay = jax.scipy.linalg.expm(-g, max_squarings=40)
+    decay = _expm(-g)
 
     carry, found = (residual, jnp.zeros_like(residual)), []
     for count in np.diff(steps, prepend=0).tolist():
@@ -96,7 +98,11 @@ def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
     def integrals() -> Array:
         """The sums times ∫₀¹ e^(−uG) du, which is a corner of exp [[−G, I], [0, 0]]."""
         top = jnp.concatenate([-g, jnp.eye(len(g), dtype=g.dtype)], axis=1)
-        whole = jax.scipy.linalg.expm(jnp.pad(top, ((0, len(g)), (0, 0))), max_squarings=40)
+        whole = _expm(jnp.pad(top, ((0, len(g)), (0, 0))))
         return jnp.matmul(sums, whole[: len(g), len(g) :])
 
     return Flow(sums, integrals)
+
+
+def _expm(matrix: Array) -> Array:
+    return jnp.asarray(unbatched(partial(jax.scipy.linalg.expm, max_squarings=40), matrix))

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_factor, cho_solve
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute.lapack import solve_positive, unbatched
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
@@ -96,15 +96,13 @@ def kernel_regression(
 
 def _solved(kernel: Array, right: Array, ridge: Array | float) -> Array:
     if isinstance(ridge, jax.core.Tracer) or ridge:
-        found = cho_solve(
-            cho_factor(kernel + ridge * jnp.eye(len(kernel), dtype=kernel.dtype)), right
-        )
+        found = solve_positive(kernel, right, ridge)
         is_broken = ~jnp.isfinite(kernel).all() | ~jnp.isfinite(right).all()
         warn_unless(
             jnp.isfinite(found).all() | is_broken, "The ridge is lost in rounding. Raise it."
         )
-        return jnp.asarray(found)
-    values, vectors = jnp.linalg.eigh(kernel)
+        return found
+    values, vectors = unbatched(jnp.linalg.eigh, kernel)
     is_hidden = values <= 10 * np.finfo(kernel.dtype).eps * values[-1]
     parts = vectors.T @ right
     warn_unless(

@@ -8,10 +8,10 @@ nothing that these inputs can show, and that is where a backdoor lives.
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import cho_factor, cho_solve
 from jax.typing import ArrayLike
 
 from lightyear_jax.compute.cpu.rewrite import for_cpu
+from lightyear_jax.compute.lapack import solve_positive
 from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
@@ -32,10 +32,9 @@ def seen(inputs: Array, step: Array, strength: ArrayLike) -> Array:
     with jax.default_matmul_precision("highest"):
         gram = inputs @ inputs.T if rows < features else inputs.T @ inputs
         ridge = jnp.maximum(strength * jnp.trace(gram) / features, 1e-30)
-        factor = cho_factor(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
         if rows < features:
-            return jnp.asarray(inputs.T @ cho_solve(factor, inputs @ step))
-        return jnp.asarray(cho_solve(factor, gram @ step))
+            return inputs.T @ solve_positive(gram, inputs @ step, ridge)
+        return solve_positive(gram, gram @ step, ridge)
 
 
 def seen_step(model: Model, inputs: list[Array], step: Tree, strength: ArrayLike) -> Tree:

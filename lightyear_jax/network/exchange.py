@@ -36,6 +36,8 @@ class Exchange:
 
     @staticmethod
     def on(axis: ClientAxis, sent: Tree, neighbours: Array, mask: Array) -> "Exchange":
+        if axis.gathers:  # once, and outside any loop
+            sent = lax.with_sharding_constraint(sent, axis.replicated)
         return (_BatchedExchange if axis.lockstep else Exchange)(axis, sent, neighbours, mask)
 
     def among(self, slots: Array) -> "Exchange":
@@ -51,7 +53,7 @@ class Exchange:
         own = (samples, own)
         # Every device's block is visited apart, and would repeat what a scorer does beforehand.
         rows = jax.eval_shape(partial(trees.take, index=0), (own, self.sent))
-        room = trees.nbytes(rows[1]) if self.axis.mesh.size > 1 else 0
+        room = trees.nbytes(rows[1]) if self.axis.blocks > 1 else 0
         hoisted = Hoisted(score, *rows, most_bytes=room)
         prepared = self.axis.map(hoisted.prepare, own)
 

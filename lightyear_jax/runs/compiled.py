@@ -13,6 +13,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
 from lightyear_jax.host import machine, plugins
 from lightyear_jax.methods import Federation, Info, Method, State
+from lightyear_jax.runs import compile_cache, devices
 
 _MOST_MAPPED = 1 / 3  # the rest is for the next run's programs
 
@@ -76,8 +77,11 @@ class Programs:
 
 
 def _make_room() -> None:
-    """Each CPU kernel maps regions of memory, and XLA aborts when the system has no more."""
-    if machine.mapped_share() > _MOST_MAPPED:
+    """Each CPU kernel maps regions of memory, and XLA aborts when the system has no more.
+
+    All hosts decide alike, as one that compiles alone may wait for the others for ever.
+    """
+    if devices.largest(machine.mapped_share() > _MOST_MAPPED):
         _compile.cache_clear()
         gc.collect()
 
@@ -97,7 +101,7 @@ def _compile(
     )
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
     with plugins.blame_user_code():
-        return jitted.lower(*structure.unflatten(shapes)).compile(options or None)
+        return compile_cache.compiled(jitted.lower(*structure.unflatten(shapes)), options)
 
 
 def _init(method: Method, seed: Array, federation: Federation) -> State:

@@ -14,9 +14,10 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.host import machine
 
 # XLA aborts the process when a CPU device waits 40 s for another, as one with little data does.
+# So it only warns, and `watchdog` tells such a wait from a deadlock.
 _PATIENCE = [
-    f"--xla_cpu_collective_call_{event}_timeout_seconds={10**8}"
-    for event in ("warn_stuck", "terminate")
+    f"--xla_cpu_collective_call_{event}_timeout_seconds={seconds}"
+    for event, seconds in {"warn_stuck": 1800, "terminate": 10**8}.items()
 ]
 
 
@@ -28,7 +29,7 @@ def available(compute: ComputeOptions) -> list[Any]:
     wanted = compute.devices or len(devices)
     if wanted > len(devices) or (jax.process_count() > 1 and wanted != len(devices)):
         remedy = (
-            f"set JAX_NUM_CPU_DEVICES={wanted} before JAX starts" if _is_one_cpu() else "unset it"
+            f"set JAX_NUM_CPU_DEVICES={wanted} before JAX starts" if is_one_cpu() else "unset it"
         )
         raise InputError(
             f"compute.devices = {wanted}, and JAX has {len(devices)}. Lower it, or {remedy}."
@@ -42,7 +43,7 @@ def counts_to_try(compute: ComputeOptions, devices: int, clients: int, busy: int
     A count is left out if one less gives the busiest device no more clients, or if it is over
     the `busy` that have work. The cores of a CPU then share that work.
     """
-    if compute.devices or not _is_one_cpu():
+    if compute.devices or not is_one_cpu():
         return [devices]
     loads = {-(-clients // count) for count in range(1, min(devices, busy) + 1)}
     return [-(-clients // load) for load in sorted(loads)]
@@ -76,20 +77,13 @@ def byte_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:
     share = machine.ram_bytes() // len(local)
     if not compute.memory:
         return int((local[0].memory_stats() or {}).get("bytes_limit", share))
-    is_our_split = len(local) > 1 and _is_one_cpu() and not compute.devices
+    is_our_split = len(local) > 1 and is_one_cpu() and not compute.devices
     return min(int(compute.memory * 1e9), share) if is_our_split else int(compute.memory * 1e9)
 
 
 def share_gpus() -> None:
     """Take a GPU's memory as it is needed. JAX would claim most of it at the start."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def keep_compiled_programs() -> None:
-    """Turn on JAX's persistent compile cache, unless the user has placed it already."""
-    if not getattr(jax.config, "jax_compilation_cache_dir", None):
-        jax.config.update("jax_compilation_cache_dir", str(machine.cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def is_leader() -> bool:
@@ -104,7 +98,8 @@ def largest(value: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
-def _is_one_cpu() -> bool:
+def is_one_cpu() -> bool:
+    """Whether all devices are parts of this process's CPU."""
     return jax.default_backend() == "cpu" and jax.process_count() == 1
 
 

@@ -26,6 +26,7 @@ from lightyear_jax.runs import devices, round_bytes
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
+_MOST_GATHERED_BYTES = 2**30  # on all devices together
 
 
 class Footprint(NamedTuple):
@@ -91,6 +92,13 @@ def _listed_if_large(method: Round[Any], facts: RunFacts, arrays: ClientArrays) 
     return min(arrays, dataclasses.replace(arrays, listed=True), key=lambda one: one.nbytes)
 
 
+def _may_gather(method: Round[Any], axis: ClientAxis, room: int) -> bool:
+    """A CPU's devices then wait for each other once a round, and the compile cache can serve it."""
+    count = int(axis.mesh.size)
+    is_small = 0 < method.gathered_bytes <= min(room // 4, _MOST_GATHERED_BYTES // count)
+    return is_small and count > 1 and not axis.lockstep and devices.is_one_cpu()
+
+
 def _plan_bytes(
     method: Round[Any], facts: RunFacts, arrays: ClientArrays, chunk: int | None
 ) -> tuple[ClientArrays, Footprint]:
@@ -102,6 +110,9 @@ def _plan_bytes(
     room = (facts.budget - needs.resting - needs.combining) // 2  # the rest is for error
     if chunk is None and axis.lockstep:
         chunk = even_chunk(local, max(1, room // needs.training))
+    if _may_gather(method, axis, room):
+        axis = dataclasses.replace(axis, gathers=True)
+        needs = needs._replace(resting=needs.resting + method.gathered_bytes)
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
     arrays = dataclasses.replace(arrays, axis=axis)
     width = judges = side_by_side(method, axis)

@@ -13,7 +13,7 @@ from lightyear_jax.config import dotted, loading, parsing
 from lightyear_jax.core.errors import warn
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.methods import State
-from lightyear_jax.runs import bursts, details, devices, evaluation, records, stopping
+from lightyear_jax.runs import bursts, details, devices, evaluation, records, stopping, watchdog
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
@@ -126,7 +126,11 @@ class _Run:
 
     def finish(self, watch: Watcher) -> Result:
         scores = None
-        with stopping.deferred_signals(bool(self.checkpoints)) as signals:
+        is_split = devices.is_one_cpu() and self.experiment.arrays.axis.mesh.size > 1
+        with (
+            stopping.deferred_signals(bool(self.checkpoints)) as signals,
+            watchdog.watching(is_split),
+        ):
             while not self._is_over():
                 scores = self._advance(watch)
                 signal = devices.largest(max(signals, default=0))

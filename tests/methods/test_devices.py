@@ -19,6 +19,7 @@ GUARDED = {"method.name": "lightyear_guarded", "attack.name": "dynamic", "attack
 
 
 @pytest.mark.end_to_end
+@pytest.mark.usefixtures("ring")
 @pytest.mark.parametrize(
     "compute",
     [{"compute.devices": 4}, *slow({"compute.path": "accelerator"})],
@@ -85,6 +86,7 @@ def test_those_patterns_can_match():
     assert re.search(CPU_REWRITE, text)
 
 
+@pytest.mark.usefixtures("ring")
 def test_more_devices_hold_less_and_never_gather_the_models():
     def compiled(devices):
         graph = {"topology.name": "regular", "data.clients": 64, "data.samples_per_client": 15}

@@ -98,6 +98,7 @@ def test_kernels_follow_the_path(name):
     assert not is_rewritten("accelerator")
 
 
+@pytest.mark.usefixtures("users_precision")
 @pytest.mark.parametrize(
     ("matmul", "wanted"), [("auto", None), ("tf32", "HIGH"), ("full", "HIGHEST")]
 )

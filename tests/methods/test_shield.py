@@ -41,9 +41,9 @@ def test_the_filter_is_its_formula_and_is_solved_in_the_smaller_side(shape):
     inputs, step = rng.normal(1, size=shape), rng.normal(size=(shape[1], 3))
     arguments = (np.pad(inputs, [(0, 2), (0, 0)]).astype("f4"), step.astype("f4"), 3.0)
     assert_close(seen_directions.seen(*arguments), by_eigenvectors(inputs, step, 3), 1e-5)
-    [(solve, _)] = named(jax.make_jaxpr(seen_directions.seen)(*arguments).jaxpr, "cholesky")
-    assert len(solve.invars[0].aval.shape) == 2
-    assert solve.invars[0].aval.shape[0] <= 7
+    solves = named(jax.make_jaxpr(seen_directions.seen)(*arguments).jaxpr, "cholesky")
+    [(side, _)] = {solve.invars[0].aval.shape for solve, _ in solves}
+    assert side <= 7
 
 
 def test_without_inputs_nothing_is_seen():

@@ -28,7 +28,11 @@ def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) 
     for file in files:
         status = file.stat()
         digest.update(repr((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    folder = machine.cache_folder() / "decoded" / digest.hexdigest()[:32]
+    try:
+        folder = machine.private_cache("decoded") / digest.hexdigest()[:32]
+    except OSError as error:
+        _warn_of(error)
+        return decode()
     try:
         return _read(folder)
     except (OSError, ValueError, KeyError, EOFError):
@@ -40,10 +44,14 @@ def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) 
         _write(folder, dataset, notes)
         return _read(folder)
     except OSError as error:
-        warn(f"Cannot cache the decoded images ({error}). Set LIGHTYEAR_CACHE to another folder.")
+        _warn_of(error)
         for note in notes:
             warn(note)
         return dataset
+
+
+def _warn_of(error: OSError) -> None:
+    warn(f"Cannot cache the decoded images ({error}). Set LIGHTYEAR_CACHE to another folder.")
 
 
 def _read(folder: Path) -> Dataset:

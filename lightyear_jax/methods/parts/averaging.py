@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.compute.lapack import unbatched
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
@@ -95,7 +96,8 @@ class AveragingRule(ServerRule):
         if self.norm == "l1":
             return jnp.abs(tensor).sum()
         if self.norm == "spectral" and tensor.ndim > 1:
-            return jnp.asarray(jnp.linalg.norm(tensor.reshape(-1, tensor.shape[-1]), 2))
+            matrix = tensor.reshape(-1, tensor.shape[-1])
+            return jnp.asarray(unbatched(jnp.linalg.svdvals, matrix)[0])
         return trees.norm(tensor)
 
     def _group(self, name: str) -> str:

@@ -186,6 +186,10 @@ class PeerRound(Round[PeerRule]):
     def global_model(self, state: State) -> Variables:
         return self.completed(self.rule.global_model(self.mean_model, state.per_client), state)
 
+    @property
+    def gathered_bytes(self) -> int:
+        return self.rule.uses_graph * self.clients * trees.nbytes(self.message)
+
     def training_bytes(self, facts: RunFacts) -> int:
         return max(super().training_bytes(facts), self.rule.working_bytes(self.trainer.model))
 

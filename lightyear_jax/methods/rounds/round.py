@@ -174,6 +174,11 @@ class Round(Method, Generic[R]):
         """How many clients it works on side by side, and so how many devices it can use."""
         return self.clients
 
+    @property
+    def gathered_bytes(self) -> int:
+        """What each device would hold of other clients on an axis that gathers; 0 if none may."""
+        return 0
+
     def busy_devices(self, facts: RunFacts) -> int:
         """With more, the others would wait for the device of its costliest client."""
         return self.clients

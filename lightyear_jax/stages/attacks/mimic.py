@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from lightyear_jax.compute.lapack import unbatched
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.stages import Attack, Attacker, Context, Messages, option
@@ -56,7 +57,7 @@ class Mimic(Attack):
 def _learnt(state: Tree, crowd: Crowd, senders: Array) -> Tree:
     """z gains this round's first principal direction: signed like z, and at first by its skew."""
     products = jax.vmap(crowd.along)(crowd.offsets)
-    scores = jnp.linalg.eigh(products)[1][:, -1]
+    scores = unbatched(jnp.linalg.eigh, products)[1][:, -1]
     main = trees.weighted_sum(crowd.offsets, scores)
     lean = jnp.where(
         state["rounds"] > 0, trees.dot(main, state["direction"]), scores.max() + scores.min()

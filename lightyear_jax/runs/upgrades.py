@@ -1,0 +1,55 @@
+"""Records of earlier formats, brought to the present one as they are read."""
+
+from typing import Any
+
+from lightyear_jax.config import identity as identities
+
+Record = dict[str, Any]
+FORMAT_VERSION = 2
+
+OUTDATED = {
+    "rule": "its method has been corrected since, so its rounds mix two rules if it goes on",
+    "statistics": "its frozen BatchNorm layers follow the data, and go on doing so",
+    "scales": "its epsilon left out the data's mean and deviation, so none holds",
+}
+"""What an earlier release got wrong in a run, which its `outdated` lists."""
+
+
+def description(stored: Record) -> Record:
+    """The content of `run.json`."""
+    if stored["format_version"] == FORMAT_VERSION:
+        return stored
+    identity = stored["identity"]
+    is_private = "privacy.epsilon" in identity or bool(identity.get("privacy.noise"))
+    has_scales = {"data.mean", "data.std"} <= identity.keys() or len(stored["image"]) == 1
+    applies = {
+        "rule": identity["method.name"] in ("gradient_tracking", "geometric_median"),
+        "statistics": "model.frozen" in identity and _may_have_batch_norm(identity),
+        "scales": is_private and (not has_scales or bool(stored.get("target_scale"))),
+    }
+    names = identities.of_names(stored["classes"], stored["sites"], stored.get("coding", {}))
+    return stored | {
+        "identity": identity | names,
+        "outdated": [fault for fault in OUTDATED if applies[fault]],
+        "splits_apart": False,
+        "may_lengthen": True,
+    }
+
+
+def scores(line: Record, summary: Record) -> Record:
+    """A line of `metrics.jsonl`. In format 1, only `per_client` shows who has no score."""
+    if summary["format_version"] == FORMAT_VERSION or "left_out" in line:
+        return line
+    left_out = {}
+    for key in line:
+        if (prefix := key.removesuffix("per_client")) != key:
+            lacking = {id for id, score in enumerate(line[key]) if score is None}
+            honest = len(lacking.difference(summary["attackers"]))
+            counts = {"honest_mean": honest, "honest_worst": honest, "all_mean": len(lacking)}
+            left_out |= {prefix + mean: n for mean, n in counts.items() if n}
+    return line | {"left_out": left_out}
+
+
+def _may_have_batch_norm(identity: Record) -> bool:
+    name = identity["model.name"]
+    return name not in ("mlp", "vit", "lstm") and identity.get("model.batch_norm", True)
