@@ -34,7 +34,6 @@ def test_byzfl(case):
     def outputs(x, f):
         clip = partial(aggregators.centered_clipping, x, radius=8)
         return {
-            "geometric_median": aggregators.geometric_median(x, smoothing=0.1),
             "geometric_median_converged": aggregators.geometric_median(x, steps=200),
             "centered_clipping": clip(),
             "centered_clipping_second": clip(start=clip()),
@@ -47,6 +46,16 @@ def test_byzfl(case):
 
     for name, found in outputs(wanted["vectors"], wanted["f"]).items():
         np.testing.assert_allclose(found, wanted[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("idle", [1, 3])
+def test_rows_of_zeros_do_not_hold_the_geometric_median(idle):
+    x = np.random.default_rng(0).normal(1, 0.1, (8, 20)) * (np.arange(8) >= idle)[:, None]
+    centre = np.median(x, axis=0)
+    for _ in range(3):
+        centre = np.average(x, 0, 1 / np.linalg.norm(x - centre, axis=1))
+    assert_close(aggregators.geometric_median(x), centre, 1e-5)
+    assert np.abs(centre - 1).max() < 0.25
 
 
 def krums_index(x, f):

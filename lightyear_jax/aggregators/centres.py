@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lightyear_jax.aggregators.coordinates import median
 from lightyear_jax.aggregators.vectors import Count, Vectors, clipping, lengths, mean
 from lightyear_jax.core.errors import refusing
 
@@ -12,9 +13,10 @@ from lightyear_jax.core.errors import refusing
 def geometric_median(
     vectors: ArrayLike, *, steps: Count = 3, smoothing: float = 1e-6, mask: ArrayLike | None = None
 ) -> Array:
-    """[d]: from v = 0, `steps` times v ← Σ w_k x_k / Σ w_k, w_k = 1/max(smoothing, ‖x_k − v‖).
+    """[d]: `steps` times v ← Σ w_k x_k / Σ w_k, with w_k = 1/max(smoothing, ‖x_k − v‖).
 
-    Pillutla, Kakade and Harchaoui, 2022.
+    Pillutla, Kakade and Harchaoui, 2022. v starts at the median of each coordinate: from 0, one row
+    of zeros would hold it there.
 
     >>> geometric_median([[1, 1], [3, 1], [1, 3], [3, 3]], steps=50).round(3).tolist()
     [2.0, 2.0]
@@ -24,7 +26,7 @@ def geometric_median(
     def reweigh(_: Array, centre: Array) -> Array:
         return mean(rows, usable / jnp.maximum(smoothing, lengths(rows - centre[None])))
 
-    return jnp.asarray(lax.fori_loop(0, steps, reweigh, jnp.zeros_like(rows[0])))
+    return jnp.asarray(lax.fori_loop(0, steps, reweigh, median(rows, mask=usable)))
 
 
 def centered_clipping(

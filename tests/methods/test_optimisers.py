@@ -48,7 +48,7 @@ def test_by_name_by_reference_or_built(optimizer):
     assert_close(toy.models(1)[0] - toy.models(0)[0], 0.01 * np.sign(mean_update(toy, 0)), 1e-3)
 
 
-def test_gradient_tracking_with_one_step_is_the_papers():
+def test_gradient_tracking_with_one_step_steps_and_then_mixes():
     toy = Toy("gradient_tracking", LINE, SGD | {"train.epochs": 1})
 
     def gradients(theta):
@@ -57,7 +57,7 @@ def test_gradient_tracking_with_one_step_is_the_papers():
     mixing, theta = toy.metropolis(), toy.models(0)
     y = gradients(theta)
     for round in range(3):
-        theta, last = mixing @ theta - LR * y, gradients(theta)
+        theta, last = mixing @ (theta - LR * y), gradients(theta)
         y = mixing @ y + gradients(theta) - last
         assert_close(toy.models(round + 1), theta, 1e-5)
     assert toy.sent(0) == 2 * 8 * 4 * 51

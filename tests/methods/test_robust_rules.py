@@ -107,7 +107,7 @@ def test_the_rules_give_byzfls_results(case):
     _, clipped, memory = apply(clip, x)
     found = {
         "multi_krum": apply(METHODS["multi_krum"](f=int(wanted["f"])), x)[1],
-        "geometric_median": apply(METHODS["geometric_median"](smoothing=0.1), x)[1],
+        "geometric_median_converged": apply(METHODS["geometric_median"](steps=200), x)[1],
         "centered_clipping": clipped,
         "centered_clipping_second": apply(clip, x, memory=memory)[1],
     }

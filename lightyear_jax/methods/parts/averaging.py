@@ -70,6 +70,8 @@ class AveragingRule(ServerRule):
             )
         )
         usable = cohort.finite & jnp.isfinite(jnp.stack(list(norms.values()))).all(0)
+        # A norm of zero, as of an idle client's update, would take all the weight.
+        usable &= jnp.stack(list(norms.values())).any(0)
         groups = defaultdict(list)
         for name, norm in norms.items():
             groups[self._group(name)].append(norm)

@@ -17,11 +17,12 @@ from lightyear_jax.network.traffic import payload
 
 
 class GradientTracking(PeerRule):
-    """θ_i ← Σ_j W_ij θ_j − Kη y_i, where y_i follows the mean gradient of all peers.
+    """θ_i ← Σ_j W_ij (θ_j − Kη y_j), where y_i follows the mean gradient of all peers.
 
     A peer adds a correction c_i to each gradient. Then y_i = −Δ_i/(Kη), c_i += Σ_j W_ij y_j − y_i.
-    With one step a round that is y_i ← Σ_j W_ij y_j + g_i − the last g_i. A message holds θ_j and
-    y_j; an attack on the trained model forges y_j.
+    With one step a round that is y_i ← Σ_j W_ij y_j + g_i − the last g_i. A message holds the
+    trained θ_j and y_j, and an attack forges both. The paper steps after it mixes, which oscillates
+    unless the rate is small.
     """
 
     train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.01}
@@ -43,16 +44,6 @@ class GradientTracking(PeerRule):
 
     def weigh(self, peer: Peer, scores: Array) -> Array:
         return peer.metropolis_weights()
-
-    def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
-        mixed, weights, scores = super().combine(gathering)
-        start, trained = _parameters(gathering.peers.start), _parameters(gathering.peers.model)
-        starts = replace(gathering.exchange, sent=start).mix(start, weights)
-        return (
-            mixed | {"params": trees.add(starts, trees.subtract(trained, start))},
-            weights,
-            scores,
-        )
 
     def remembered(
         self, gathering: Gathering, weights: Array, scores: Array, models: Variables
