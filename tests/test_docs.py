@@ -15,7 +15,7 @@ from lightyear_jax.config import parsing
 from tests.data.files import grey, load, noise, values
 from tests.helpers import PUBLIC, ROOT, slow
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def write_examples(page):

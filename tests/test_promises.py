@@ -15,11 +15,12 @@ from lightyear_jax.config.sections import RunOptions
 from lightyear_jax.core import options
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.catalogue import MODELS
-from lightyear_jax.runs.folder import FORMAT_VERSION
 from lightyear_jax.runs.result import Result
+from lightyear_jax.runs.upgrades import FORMAT_VERSION
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests.helpers import FIXTURES, PUBLIC, assert_close
 
+IMAGES = FIXTURES / "format_1" / "images.npz"
 # Members that the rounds use among themselves, and that the docs do not offer.
 MACHINERY = {
     *("axis", "bind", "cohort_size", "combine", "encode", "model_parts"),
@@ -83,17 +84,17 @@ def test_the_public_surface_is_pinned():
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_opens_reports_and_resumes(lightyear, tmp_path, version, name):
     stored = FIXTURES / f"format_{version}"
-    out, data = shutil.copytree(stored / name, tmp_path / "run"), np.load(stored / "images.npz")
+    out, data = shutil.copytree(stored / name, tmp_path / "run"), np.load(IMAGES)
     before = load(out)
     assert before.summary["format_version"] == version
     accuracy = np.mean(before.predict(data["x_test"]).argmax(1) == data["y_test"])
     assert accuracy == pytest.approx(before.summary["global"])
     assert f"{100 * before.summary['honest_mean']:.1f} (1)" in lightyear("report", out)[1]
 
-    labels = lightyear("predict", out, stored / "images.npz")[1].splitlines()[1:]
+    labels = lightyear("predict", out, IMAGES)[1].splitlines()[1:]
     assert np.mean([int(row.split(",")[2]) for row in labels] == data["y_test"]) == accuracy
 
-    words = ["run", out / "config.toml", f"data.source={stored / 'images.npz'}", "rounds=3"]
+    words = ["run", out / "config.toml", f"data.source={IMAGES}", "rounds=3"]
     words.append("compute.devices=2")  # as a default run has on two cores; the stored one had 1
     assert lightyear(*words, "--out", out)[0] == 0
     assert load(out).metrics[:2] == before.metrics

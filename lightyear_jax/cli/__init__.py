@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from lightyear_jax.cli import streams
 from lightyear_jax.cli.arguments import new_parser
 from lightyear_jax.core.errors import InputError
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, later = parser.parse_known_args(argv)
     if later and (not hasattr(arguments, "words") or any(word.startswith("-") for word in later)):
         parser.error(f"unrecognized arguments: {' '.join(later)}")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), streams.unbreakable():
         warnings.showwarning = _warning_printer()
         try:
             return _dispatch(arguments, later)
@@ -27,9 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail("error: out of memory. Use less data or fewer clients.", 2)
         except KeyboardInterrupt:
             return _fail("Stopped. The same command resumes.", 130)
-        except BrokenPipeError:  # such as `lightyear list | head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
         except OSError as error:
             where = error.filename or getattr(arguments, "out", "a file")
             return _fail(
@@ -47,7 +45,7 @@ def _dispatch(arguments: argparse.Namespace, later: list[str]) -> int:
         return listing.show(arguments.topic)
     if arguments.command == "report":
         layout = (arguments.rows, arguments.columns, arguments.best)
-        more = (arguments.against, arguments.tensorboard)
+        more = (arguments.against, arguments.tensorboard, arguments.cases)
         report(arguments.folder, arguments.metric, arguments.target, *layout, *more)
         return 0
     if arguments.command == "predict":

@@ -46,6 +46,7 @@ def new_parser() -> argparse.ArgumentParser:
     report.add_argument("--best", action="store_true", help="the best round by validation score")
     report.add_argument("--against", metavar="VARIANT", help="add paired differences from it")
     report.add_argument("--tensorboard", action="store_true", help="write scalars for TensorBoard")
+    report.add_argument("--cases", action="store_true", help="show test images beside their masks")
     usage = "DIR INPUT... [--client ID_OR_SITE] [--out PATH]"
     predict = command("predict", usage, "label files with a finished run's model")
     usage = "DIR [--client ID_OR_SITE] --out FILE.safetensors"

@@ -7,6 +7,7 @@ from lightyear_jax.config import dotted, grid, loading, parsing
 from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.host import progress
 from lightyear_jax.report import results
+from lightyear_jax.report.tables import unscored
 from lightyear_jax.report.write import report
 from lightyear_jax.runs import compile_cache, details, devices, runner
 from lightyear_jax.runs import sweep as sweeps
@@ -21,7 +22,8 @@ def run(file: str | None, overrides: list[str], out: Path) -> int:
     config = parsing.load(file, dotted.parse_overrides(overrides))
     if not config.compute.coordinator:  # only process 0 writes it, and would not wait for the rest
         compile_cache.turn_on()
-    experiment = prepare(loading.load(config))
+    devices.available(config.compute)  # hosts meet before one of them is slower to read
+    experiment = runner.prepare_for(out, loading.load(config))
     config = experiment.config
     with progress.bars(devices.is_leader()) as bars:
         task = bars.add_task(config.method.name, total=config.run.rounds)
@@ -94,7 +96,8 @@ def check(file: str | None, overrides: list[str]) -> int:
 def _headline(scores: Record, metric: object) -> str:
     style = ".1%" if results.is_share(str(metric)) else ".4g"
     known = (key for key in _HEADLINES if scores.get(key) is not None)
-    return ", ".join(f"{key} {scores[key]:{style}}" for key in known)
+    notes = {key: f" ({unscored(n)})" for key, n in scores.get("left_out", {}).items()}
+    return ", ".join(f"{key} {scores[key]:{style}}{notes.get(key, '')}" for key in known)
 
 
 def _privacy(summary: Record) -> str:

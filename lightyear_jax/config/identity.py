@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import json
 import re
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,16 @@ import numpy as np
 
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
+from lightyear_jax.core import options
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.models.weights import published
 from lightyear_jax.network.topology import TOPOLOGIES
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
 
-_MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details")
+_MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details", "eval.cases")
 _READING = [  # the data's digest has their effect
     *(f"data.{key}" for key in ("classes", "ignore", "axes", "task", "tokens", "window")),
     *(f"data.{fact}_column" for fact in ("label", "site", "patient")),
@@ -37,6 +41,10 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
     identity["data.source"] = f"data {dataset.digest[:16]}"
     if config.data.classes and _has_spare_logit(dataset):  # which the digest does not show
         identity["data.classes"] = config.data.classes
+    sites = [dataset.sites[site] for site in dataset.client_sites]
+    identity |= of_names(dataset.classes, sites, dataset.coding)
+    if config.attack.name in ATTACKS and "attack.target" in identity:  # a class has several names
+        identity["attack.target"] = options.values_of(config.attack.part)["target"]
     if external:
         identity["data.validation_source"] = f"data {external.digest[:16]}"
     own: dict[str, list[str]] = {}
@@ -57,6 +65,18 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
     if config.model.head.pretrained:
         identity["model.pretrained"] = _file_digest(published.locate(config.model.head.pretrained))
     return dict(json.loads(json.dumps(identity, default=repr)))
+
+
+def of_names(classes: Sequence[str], sites: Sequence[str], coding: Mapping[str, Any]) -> DottedKeys:
+    """What a run's outputs, clients and inputs are called, which the data's digest leaves out."""
+
+    def listed(names: Sequence[str]) -> str:
+        digest = hashlib.sha256(json.dumps(list(names)).encode()).hexdigest()[:8]
+        return f"{textwrap.shorten(', '.join(names), 60)} ({digest})"
+
+    columns = [f"{header} {kinds or ''}" for header, kinds in coding.get("columns", {}).items()]
+    named = {"classes": classes, "sites": sites, "inputs": columns or coding.get("alphabet", ())}
+    return {f"the {kind}": listed(names) for kind, names in named.items() if names}
 
 
 def _has_spare_logit(dataset: Dataset) -> bool:

@@ -206,6 +206,8 @@ def _data(table: Mapping[str, Any]) -> DataOptions:
         raise InputError("data.classes and data.mask_threshold both set the classes. Keep one.")
     if isinstance(data.window, tuple) and data.window[1] <= 1:
         raise InputError("data.window is [centre, width], such as [40, 400]. Give a width above 1.")
+    if (data.target_mean is None) != (data.target_std is None):
+        raise InputError("data.target_mean and data.target_std go together. Set both.")
     if data.label_map and not data.validation_source:
         raise InputError(
             "data.label_map maps a data.validation_source. Set that, or unset the map."

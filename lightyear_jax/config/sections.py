@@ -81,6 +81,9 @@ class EvalOptions(Options):
     details: bool | None = option(
         None, "at the end, store scores by client, site and class; unset: unless they are huge"
     )
+    cases: bool | None = option(
+        None, "for masks, store some test images and their file names, for report --cases"
+    )
 
 
 class CheckpointOptions(Options):

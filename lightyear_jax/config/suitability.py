@@ -3,11 +3,16 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightyear_jax.config.choices import Choice
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.data import labels
+from lightyear_jax.data.dataset import Dataset, Role
 from lightyear_jax.models.catalogue import MODELS, READERS
+from lightyear_jax.stages.attacks.catalogue import ATTACKS
 
 
 class _Choices(NamedTuple):
@@ -37,7 +42,21 @@ def settled(config: Config, dataset: Dataset) -> Config:
     config = dataclasses.replace(config, train=train, eval=scores)
     _check_labels(config, dataset)
     _check_inputs(config, dataset)
-    return config
+    return _aimed(config, dataset)
+
+
+def _aimed(config: Config, dataset: Dataset) -> Config:
+    """A built-in attack gets the logit of its target, and the config that class's own label."""
+    attack = config.attack
+    if attack.name not in ATTACKS or "target" not in attack.options:
+        return config
+    place = 0
+    if "attack.target" in config.given:
+        place = labels.place_of(attack.options["target"], dataset, "attack.target")
+    label = dataset.classes[place]
+    options = attack.options | {"target": int(label) if label.isdecimal() else label}
+    aimed = Choice(attack.head, options, attack.part.replace(target=place))
+    return dataclasses.replace(config, attack=aimed)
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:
@@ -53,14 +72,31 @@ def _check_labels(config: Config, dataset: Dataset) -> None:
         raise InputError(f"train.loss = {loss} needs {needed.labels}. Use {' or '.join(losses)}.")
     if weights != "none" and task is Task.REGRESSION:
         raise InputError(f"{has}, and no classes to weight. Unset train.class_weights.")
-    if isinstance(weights, tuple) and len(weights) != (classes := len(dataset.classes)):
-        raise InputError(
-            f"train.class_weights has {len(weights)} numbers. Give {classes}: one a class."
-        )
+    if isinstance(weights, tuple):
+        _check_weights(weights, dataset)
+    if config.data.target_mean is not None and task is not Task.REGRESSION:
+        raise InputError(f"{has}. Unset data.target_mean and data.target_std.")
+    if config.eval.cases and task is not Task.SEGMENTATION:
+        raise InputError(f"{has}, and eval.cases stores masks. Unset it.")
     if config.attack.part.needs_classes and not task.picks_one_class:
         raise InputError(
             f"{has}, and {config.attack.name} needs one class a sample or a pixel. "
             "Choose another attack.name, such as label_flip."
+        )
+
+
+def _check_weights(weights: tuple[float, ...], dataset: Dataset) -> None:
+    if len(weights) != len(dataset.classes):
+        raise InputError(
+            f"train.class_weights has {len(weights)} numbers. Give {len(dataset.classes)}: one "
+            f"for each of {labels.listed(dataset)}."
+        )
+    is_classification = dataset.task is Task.CLASSIFICATION
+    held = np.unique(dataset.y[dataset.rows(Role.TRAIN)]) if is_classification else slice(None)
+    if not np.array(weights)[held].any():
+        raise InputError(
+            "train.class_weights is 0 for every class that is trained on, so nothing would be "
+            "learnt. Give one of them a weight above 0."
         )
 
 

@@ -4,8 +4,11 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import humanize
+
+_is_stored = ContextVar("is_stored", default=False)
 
 
 class InputError(ValueError):
@@ -20,6 +23,22 @@ class InputError(ValueError):
 
 def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+def refuse_new(message: str) -> None:
+    """Refuse to begin a run that would not be the one meant. A stored one opens, with a warning."""
+    if not _is_stored.get():
+        raise InputError(message)
+    warn(message)
+
+
+@contextmanager
+def for_stored_run(is_stored: bool = True) -> Iterator[None]:
+    token = _is_stored.set(is_stored)
+    try:
+        yield
+    finally:
+        _is_stored.reset(token)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -44,7 +44,7 @@ class ClientArrays:
     axis: ClientAxis
     images: int = 1
     listed: bool = False
-    brought: Scales = Scales()  # noqa: RUF009
+    known: Scales = Scales()  # noqa: RUF009
 
     @property
     def nbytes(self) -> int:
@@ -57,21 +57,22 @@ class ClientArrays:
     @cached_property
     def statistics(self) -> tuple[Rows, Rows]:
         """Each channel's mean and deviation, over the clients' training images alone."""
+        if self.known.inputs is not None:
+            mean, std = self.known.inputs.astype(np.float32)
+            return mean, std
         hands = self.assignment.train
         local = np.zeros(self.axis.padded(len(hands)), bool)
         for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
             local[shard] = True
-        return statistics.of_channels(
-            self.dataset.x, hands, local[: len(hands)], self.options, self.brought.inputs
-        )
+        return statistics.of_channels(self.dataset.x, hands, local[: len(hands)], self.options)
 
     @cached_property
     def target_scale(self) -> Rows | None:
         """[2, targets]: the mean and deviation of the training targets of a regression."""
         if self.dataset.task is not Task.REGRESSION:
             return None
-        if self.brought.targets is not None:
-            return self.brought.targets
+        if self.known.targets is not None:
+            return self.known.targets.astype(np.float32)
         return statistics.of_targets(self.dataset.y, self.assignment.train)
 
     def split(self, role: Role) -> Split:

@@ -51,6 +51,7 @@ class Dataset:
       patient: [images] codes. A patient's images stay in one split.
       coding: how files became numbers, as JSON values, so that new files are read alike.
       files: [images] names of the files that they came from.
+      compromises: what its files differ in and were brought to agree on, with how to choose that.
     """
 
     x: Rows
@@ -62,6 +63,7 @@ class Dataset:
     patient: Rows | None = None
     coding: dict[str, Any] = field(default_factory=dict)
     files: Rows | None = None
+    compromises: dict[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:

@@ -1,6 +1,7 @@
 """Classes by the names that users give them."""
 
 import dataclasses
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,13 +19,30 @@ def class_named(name: str, dataset: Dataset) -> str | None:
     return next((one for one in spellings if one in dataset.classes), None)
 
 
-def in_order(dataset: Dataset, listed: Sequence[float | str]) -> Dataset:
-    """`dataset`, with exactly the `listed` classes, labels or regression targets."""
-    are_names = all(isinstance(name, str) and not name.isdecimal() for name in listed)
-    if are_names and not dataset.task.picks_one_class and dataset.classes == _numbered(len(listed)):
-        return dataclasses.replace(dataset, classes=_distinct(listed))  # an array's columns
-    codes, names = encode([*map(str, listed), *dataset.classes])
-    wanted, own = codes[: len(listed)].tolist(), codes[len(listed) :].tolist()
+def place_of(label: int | str, dataset: Dataset, key: str) -> int:
+    """The logit of the class `label`. A number may also count the classes from 0, if none of them
+    is labelled with another's count.
+    """
+    if (name := class_named(encode([label])[1][0], dataset)) is not None:
+        return dataset.classes.index(name)
+    counts = list(map(str, range(len(dataset.classes))))
+    places = dict(zip(dataset.classes, counts, strict=True))
+    if str(label) in counts and all(places.get(count, count) == count for count in counts):
+        return int(label)
+    raise InputError(f"{key} = {label!r} is no class. Give one of {listed(dataset)}.")
+
+
+def listed(dataset: Dataset) -> str:
+    return textwrap.shorten(", ".join(dataset.classes), 200, placeholder=" and so on")
+
+
+def in_order(dataset: Dataset, order: Sequence[float | str]) -> Dataset:
+    """`dataset`, with exactly the classes, labels or regression targets of `order`."""
+    are_names = all(isinstance(name, str) and not name.isdecimal() for name in order)
+    if are_names and not dataset.task.picks_one_class and dataset.classes == _numbered(len(order)):
+        return dataclasses.replace(dataset, classes=_distinct(order))  # an array's columns
+    codes, names = encode([*map(str, order), *dataset.classes])
+    wanted, own = codes[: len(order)].tolist(), codes[len(order) :].tolist()
     _distinct(wanted)
     if not dataset.task.picks_one_class:
         if lacking := [names[code] for code in wanted if code not in own]:
@@ -44,7 +62,7 @@ def _numbered(count: int) -> tuple[str, ...]:
     return ("target",) if count == 1 else tuple(map(str, range(count)))
 
 
-def _distinct(listed: Sequence[float | str]) -> tuple[str, ...]:
-    if len(set(listed)) < len(listed):
+def _distinct(order: Sequence[float | str]) -> tuple[str, ...]:
+    if len(set(order)) < len(order):
         raise InputError("data.classes lists a value twice. List each once.")
-    return tuple(map(str, listed))
+    return tuple(map(str, order))

@@ -63,6 +63,10 @@ class DataOptions(Options):
         None, "pixel mean, on a scale of 0 to 1; unset: the training data's"
     )
     std: float | tuple[float, ...] | None = option(None, "pixel deviation, likewise", gt=0)
+    target_mean: float | tuple[float, ...] | None = option(
+        None, "mean of a regression's targets, in their units; unset: the training data's"
+    )
+    target_std: float | tuple[float, ...] | None = option(None, "their deviation, likewise", gt=0)
 
     def sides(self, count: int) -> tuple[int, ...] | None:
         """`size`, for images of 2 sides or volumes of 3."""

@@ -51,8 +51,11 @@ def read_partition(dataset: Dataset, path: str) -> list[Rows]:
     return [training[indices] for indices in lists]
 
 
-def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
-    """Hold out, partition and split. It depends on nothing but these arguments."""
+def assign(dataset: Dataset, options: DataOptions, seed: int, apart: bool = False) -> Assignment:
+    """Hold out, partition and split. It depends on nothing but these arguments.
+
+    With `apart`, one site's size changes no other site's splits, as privacy wants.
+    """
     what = f"The lists of {options.clients:,} clients' samples"
     machine.require_ram(RAM_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
     patient_roles: dict[int, int] = {}
@@ -60,7 +63,7 @@ def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     free = np.ones(len(dataset.y), bool)
     free[holdout] = False
     splits: tuple[list[Rows], list[Rows], list[Rows]] = ([], [], [])
-    for client, rows in enumerate(_partition(dataset, options, free, host_rng(seed, "partition"))):
+    for client, rows in enumerate(_partition(dataset, options, free, seed, apart)):
         rows = host_rng(seed, "split", client).permutation(rows)
         parts = _parts(dataset, rows, options.split, patient_roles)
         if not len(parts[Role.TRAIN]):
@@ -80,7 +83,10 @@ def assign(dataset: Dataset, options: DataOptions, seed: int) -> Assignment:
     return Assignment(*splits, holdout)
 
 
-def _partition(dataset: Dataset, options: DataOptions, free: Rows, rng: Generator) -> list[Rows]:
+def _partition(
+    dataset: Dataset, options: DataOptions, free: Rows, seed: int, apart: bool
+) -> list[Rows]:
+    rng = host_rng(seed, "partition")
     if isinstance(options.partition, Own) or options.partition in PARTITIONS:
         pool = np.flatnonzero(free & (dataset.role == Role.TRAIN))
         deal = own if isinstance(options.partition, Own) else PARTITIONS[options.partition]
@@ -89,7 +95,9 @@ def _partition(dataset: Dataset, options: DataOptions, free: Rows, rng: Generato
         hands = [np.flatnonzero(dataset.site == site) for site in dataset.client_sites]
     else:
         hands = read_partition(dataset, options.partition)
-    return [rng.permutation(hand[free[hand]])[: options.samples_per_client] for hand in hands]
+    rngs = (host_rng(seed, "partition", k) if apart else rng for k in range(len(hands)))
+    shuffled = (own.permutation(hand[free[hand]]) for own, hand in zip(rngs, hands, strict=True))
+    return [hand[: options.samples_per_client] for hand in shuffled]
 
 
 def _holdout(dataset: Dataset, amount: float, rng: Generator) -> Rows:

@@ -16,23 +16,19 @@ _MOST_BYTES = 2**26
 
 
 class Scales(NamedTuple):
-    """[2, channels] and [2, targets] means and deviations that come with pretrained weights."""
+    """[2, channels] and [2, targets] means and deviations that are known without measuring."""
 
     inputs: Rows | None = None
     targets: Rows | None = None
 
 
-def of_channels(
-    x: Rows, hands: list[Rows], local: Rows, options: DataOptions, brought: Rows | None = None
-) -> tuple[Rows, Rows]:
-    """Each channel's mean and deviation: the options', those `brought`, or those of `hands`.
+def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -> tuple[Rows, Rows]:
+    """Each channel's mean and deviation: the options', or those of `hands`.
 
     Each process reads the rows of the clients that its [clients] flags `local` mark.
     """
     if x.ndim == 2:  # tokens stay as they are
         return np.zeros(1, np.float32), np.ones(1, np.float32)
-    if brought is not None and options.mean is None and options.std is None:
-        return brought[0].astype(np.float32), brought[1].astype(np.float32)
     rows, places = np.unique(np.concatenate(hands), return_index=True)
     is_local = np.repeat(local, list(map(len, hands)))[places]
     stride = math.ceil(len(rows) * x[0].nbytes / _MOST_BYTES)
@@ -44,7 +40,44 @@ def of_channels(
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
     std = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(0))
-    return _chosen(mean, np.where(std > 0, std, 1), x, options)
+    measured = np.array([mean, np.where(std > 0, std, 1)])
+    white = 1 if are_raw(options) else pixels.white(x) or 1
+    centre, spread = chosen(measured, options, white)
+    offset, ratio = np.mean((mean - centre) / spread), np.mean(measured[1] / spread)
+    if abs(offset) > 4 or not 0.1 < ratio < 10:
+        warn(
+            f"data.mean and data.std leave the pixels at {offset:.2g} ± {ratio:.2g}, not 0 ± 1. "
+            f"The data's own are {mean.mean() / white:.3g} and {measured[1].mean() / white:.3g}."
+        )
+    return centre, spread
+
+
+def are_raw(options: DataOptions) -> bool:
+    """Whether the options are on the pixels' own scale already, as a mean of 127.5 is."""
+    return bool(np.max(options.mean or 0) > 1 or np.min(options.std or 0) > 4)
+
+
+def chosen(otherwise: Rows, options: DataOptions, white: int | None) -> Rows:
+    """[2, channels]: the options' values where they have them, on the pixels' own scale."""
+    unit = 1 if are_raw(options) else white or 1
+    rows = [
+        row if getattr(options, key) is None else unit * _each(options, key, len(row), "channel")
+        for key, row in zip(("mean", "std"), otherwise, strict=True)
+    ]
+    return np.array(rows, np.float32)
+
+
+def given_targets(options: DataOptions, count: int) -> Rows | None:
+    """[2, targets], if the options have them."""
+    if options.target_mean is None:
+        return None
+    return np.array([_each(options, f"target_{key}", count, "target") for key in ("mean", "std")])
+
+
+def _each(options: DataOptions, key: str, count: int, kind: str) -> Rows:
+    if np.size(given := getattr(options, key)) not in (1, count):
+        raise InputError(f"data.{key} needs one number, or {count}: one a {kind}.")
+    return np.broadcast_to(given, count)
 
 
 def of_targets(y: Rows, hands: list[Rows]) -> Rows:
@@ -65,28 +98,3 @@ def _moments(x: Rows, rows: Rows) -> Rows:
         sums += values.sum(axis=0), np.einsum("pc,pc->c", values, values)
     mean, square = sums / (len(rows) * math.prod(sides))
     return np.stack([np.full_like(mean, len(rows)), origin + mean, np.maximum(square - mean**2, 0)])
-
-
-def _chosen(mean: Rows, std: Rows, x: Rows, options: DataOptions) -> tuple[Rows, Rows]:
-    """The options' values where they have them, on the pixels' own scale."""
-    if options.mean is None and options.std is None:
-        return mean.astype(np.float32), std.astype(np.float32)
-    # A mean above 1, such as 127.5, is on the pixels' own scale already.
-    is_raw = np.max(options.mean or 0) > 1 or np.min(options.std or 0) > 4
-    white = 1 if is_raw else pixels.white(x) or 1
-
-    def scaled(key: str, measured: Rows) -> Rows:
-        given = getattr(options, key)
-        if given is not None and np.size(given) not in (1, len(measured)):
-            raise InputError(f"data.{key} needs one number, or {len(measured)}: one a channel.")
-        values = measured if given is None else np.multiply(given, white)
-        return np.broadcast_to(values, measured.shape).astype(np.float32)
-
-    centre, spread = scaled("mean", mean), scaled("std", std)
-    offset, ratio = np.mean((mean - centre) / spread), np.mean(std / spread)
-    if abs(offset) > 4 or not 0.1 < ratio < 10:
-        warn(
-            f"data.mean and data.std leave the pixels at {offset:.2g} ± {ratio:.2g}, not 0 ± 1. "
-            f"The data's own are {mean.mean() / white:.3g} and {std.mean() / white:.3g}."
-        )
-    return centre, spread

@@ -50,10 +50,11 @@ def read_index_lists(path: Path, bound: int | None, meaning: str) -> list[list[i
     return lists
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Readers see the old file or the new one, whenever the writer dies."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(mode)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()

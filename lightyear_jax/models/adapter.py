@@ -1,5 +1,6 @@
 """One interface over linen and NNX models."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from jax import Array
 
 from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, refuse_new, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models import modes
 from lightyear_jax.models.anatomy import Anatomy
@@ -33,12 +34,14 @@ class Model:
         `forward` is always the model as its author wrote it.
       frozen, personal: names of leaves, which only a `Divided` model has.
       precision: of the products in `train` and `logits`, by JAX's name; None is its default.
+      fixed_norms: the paths of the BatchNorm layers that use their stored statistics in training.
     """
 
     on_cpu: bool | None = None
     precision: str | None = None
     frozen: frozenset[str] = frozenset()
     personal: frozenset[str] = frozenset()
+    fixed_norms: frozenset[str] = frozenset()
 
     def __init__(self, input_shape: tuple[int, ...]) -> None:
         self.input_shape = input_shape
@@ -61,6 +64,12 @@ class Model:
     def whole(self) -> "Model":
         """The model with its frozen and personal parameters where its author put them."""
         return self
+
+    def with_fixed_norms(self, layers: frozenset[str]) -> "Model":
+        fixed = copy.copy(self)
+        fixed.fixed_norms = layers
+        vars(fixed).pop("_fast_forward", None)  # it runs this model
+        return fixed
 
     def divide(self, variables: Variables) -> Variables:
         """This model's variables, from the whole one's."""
@@ -145,7 +154,8 @@ class LinenModel(Model):
         mode: dict[str, Any] = modes.arguments(module.__call__, train=key is not None)
         buffers = [name for name in variables if name != "params"]
         try:
-            with modes.evaluating() if key is None else nullcontext():
+            only = None if key is None else self.fixed_norms
+            with modes.evaluating(only) if key is None or only else nullcontext():
                 outputs, updated = module.apply(variables, x, rngs=key, mutable=buffers, **mode)
         except InvalidRngError as error:
             cause = str(error).partition(" (http")[0]
@@ -166,8 +176,14 @@ class LinenModel(Model):
             for n in variables
             if len(jax.tree.leaves(after[n])) > len(jax.tree.leaves(variables[n]))
         ]
-        if grown:
-            warn(f"What the model sows into {', '.join(grown)} is not added to the loss.")
+        for name in grown:
+            dropped = f"What the model sows into {name} is not added to the loss."
+            if "loss" in name.lower():
+                refuse_new(
+                    f"{dropped} To train without it, sow it into intermediates, or not at all."
+                )
+            else:
+                warn(dropped)
         return {name: tree for name, tree in variables.items() if name not in grown}
 
 

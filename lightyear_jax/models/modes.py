@@ -15,6 +15,11 @@ def flags(names: Collection[str], train: bool) -> dict[str, bool]:
     return {name: value for name, value in known.items() if name in names}
 
 
+def evaluated(names: Collection[str]) -> dict[str, bool]:
+    """The same for evaluation, with BatchNorm's own flag."""
+    return flags(names, False) | {name: True for name in names if name == "use_running_average"}
+
+
 def arguments(call: Callable[..., Any], train: bool) -> dict[str, bool]:
     """The keywords by which `call` is told the mode."""
     return flags(inspect.signature(call).parameters, train)
@@ -26,19 +31,19 @@ def with_fields(module: nn.Module, train: bool) -> nn.Module:
     return module.clone(**fields) if fields else module
 
 
-def evaluating() -> AbstractContextManager[Any]:
-    """Meanwhile all linen layers evaluate, even those that were built or called to train.
+def evaluating(only: Collection[str] | None = None) -> AbstractContextManager[Any]:
+    """Meanwhile all linen layers, or those at the paths `only`, evaluate, however they are called.
 
     Otherwise a prediction would be random, or would depend on the rest of its batch.
     """
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        def evaluated(names: Collection[str]) -> dict[str, bool]:
-            return flags(names, False) | {n: True for n in names if n == "use_running_average"}
+        if only and not (context.module.scope and "/".join(context.module.path) in only):
+            return method(*args, **kwargs)
 
         for name, value in evaluated(_boolean_fields(context.module)).items():
             object.__setattr__(context.module, name, value)  # `apply` works on its own copy
-        if type(context.module).__module__.startswith("flax."):
+        if only or type(context.module).__module__.startswith("flax."):
             names = list(inspect.signature(context.orig_method).parameters)
             told = evaluated(names)
             args = [

@@ -1,5 +1,7 @@
 """NNX modules, behind the same interface as linen ones."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +36,9 @@ class NnxModel(Model):
         nnx.replace_by_pure_dict(buffers, variables.get("batch_stats", {}))
         module = nnx.merge(graph, params, streams, buffers)
         _set_mode(module, train=key is not None)
+        for path, layer in nnx.iter_graph(module):
+            if isinstance(layer, nnx.Module) and "/".join(map(str, path)) in self.fixed_norms:
+                object.__setattr__(layer, "__class__", _fixed(type(layer)))
         outputs = module(x, **modes.arguments(module.__call__, train=key is not None))
         return outputs, _among(variables_of(module), variables)
 
@@ -80,6 +85,19 @@ def _set_mode(module: nnx.Module, train: bool) -> None:
             setattr(layer, name, value)
     for layer in frozen:
         layer.use_running_average = True
+
+
+@functools.cache
+def _fixed(norm: Any) -> type:
+    """The same layer, which uses its stored statistics however it is called."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _set_mode(self, train=False)
+        given = (signature := inspect.signature(norm.__call__)).bind(self, *args, **kwargs)
+        given.arguments |= modes.evaluated(signature.parameters)
+        return norm.__call__(*given.args, **given.kwargs)
+
+    return type(norm.__name__, (norm,), {"__call__": call})
 
 
 def _among(found: Any, known: Any) -> Any:

@@ -1,6 +1,7 @@
 """From the patterns of `model.frozen` and `model.personal` to the model that a run trains."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -31,11 +32,19 @@ def adapted(base: Model, frozen: Patterns, rank: int | None) -> Model:
 
 @functools.lru_cache(maxsize=96)
 def divided(
-    base: Model, frozen: Patterns, personal: Patterns, rank: int | None, kept_by_rule: Names
+    base: Model,
+    frozen: Patterns,
+    personal: Patterns,
+    rank: int | None,
+    kept_by_rule: Names,
+    fixes_norms: bool = True,
 ) -> Model:
     if not (frozen or personal or rank or kept_by_rule):
         return base
-    model, fixed = adapted(base, frozen, rank), _frozen(base, frozen)
+    fixed = _frozen(base, frozen)
+    if norms := _frozen_norms(base, frozen) if fixes_norms else {}:
+        base, fixed = base.with_fixed_norms(frozenset(norms)), fixed.union(*norms.values())
+    model = adapted(base, frozen, rank)
     own = matching(personal, trees.named_leaves(model.shapes), "model.personal")
     if both := fixed & own:
         path = _path(min(both))
@@ -60,7 +69,7 @@ def matching(patterns: Sequence[str], leaves: Collection[str], key: str) -> Name
     found: Names = frozenset()
     for pattern in patterns:
         fits = frozenset(name for name in leaves if _fits(name, pattern.removeprefix("!")))
-        if not any(map(_is_parameter, fits)):
+        if not any(map(_is_parameter, fits)) and not (fits and pattern.startswith("!")):
             raise InputError(f"{key}: {pattern!r} matches no parameter. {_existing(leaves)}")
         if pattern.startswith("!") and not fits & found:
             raise InputError(
@@ -72,7 +81,37 @@ def matching(patterns: Sequence[str], leaves: Collection[str], key: str) -> Name
 
 
 def _frozen(model: Model, patterns: Patterns) -> Names:
-    return matching(patterns, _parameters(model), "model.frozen")
+    leaves = matching(patterns, trees.named_leaves(model.shapes), "model.frozen")
+    return frozenset(filter(_is_parameter, leaves))
+
+
+def _frozen_norms(model: Model, patterns: Patterns) -> dict[str, Names]:
+    """The statistics of each frozen BatchNorm layer, by its path.
+
+    They are frozen with all of their layer's parameters, unless a pattern fits them and decides.
+    """
+    fixed, found = _frozen(model, patterns), {}
+    for layer, leaves in batch_norms(model).items():
+        parameters = frozenset(filter(_is_parameter, leaves))
+        statistics, is_frozen = leaves - parameters, bool(parameters) and parameters <= fixed
+        for pattern in patterns:
+            if any(_fits(name, pattern.removeprefix("!")) for name in statistics):
+                is_frozen = not pattern.startswith("!")
+        if is_frozen:
+            found[layer] = statistics
+    return found
+
+
+def batch_norms(model: Model) -> dict[str, Names]:
+    """The leaves of each layer that has a running variance, by its path."""
+    layers = defaultdict(set)
+    for name in trees.named_leaves(model.shapes):
+        layers[_path(name).rpartition("/")[0]].add(name)
+    return {
+        layer: frozenset(leaves)
+        for layer, leaves in layers.items()
+        if any(name.endswith("/var") and not _is_parameter(name) for name in leaves)
+    }
 
 
 def _parameters(model: Model) -> Names:

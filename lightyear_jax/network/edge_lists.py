@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, refuse_new
 from lightyear_jax.host import files, tables
 
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # #REF! is a broken cell
@@ -14,7 +14,7 @@ def read(path: Path, clients: int, directed: bool) -> list[set[int]]:
     text = re.sub("[\"']", " ", _COMMENT.sub("", files.read_text(path)))
     senders: list[set[int]] = [set() for _ in range(clients)]
     header: list[str] = []
-    has_edges = has_weights = False
+    has_edges, weights = False, set()
     for line, cells in tables.rows(text, " ,;|\t\xa0", path):
         cells = [cell for cell in cells if cell]
         numbers = [_number(cell) for cell in cells]
@@ -32,15 +32,25 @@ def read(path: Path, clients: int, directed: bool) -> list[set[int]]:
                 f"Write two client ids from 0 to {clients - 1}."
             )
         has_edges = True
-        has_weights |= is_weighted and ("weight" in "".join(cells) or None not in numbers[2:3])
+        if is_weighted:
+            weights |= set(_weight(cells[2:]))
         senders[ids[1]].add(ids[0])
         if not directed:
             senders[ids[0]].add(ids[1])
     if not has_edges:
         raise InputError(f"{path} lists no edges. Write two client ids a row.")
-    if has_weights:
-        warn(f"The weights in {path} are not used: every edge that it lists counts alike.")
+    if len(weights) > 1 or 0 in weights:
+        refuse_new(
+            f"{path} weighs its edges, and every edge of a graph counts alike here. List only the "
+            "edges that you want, without weights."
+        )
     return [ids - {client} for client, ids in enumerate(senders)]
+
+
+def _weight(cells: list[str]) -> list[float]:
+    """The number among the cells after an edge's ends, or after their word `weight`."""
+    after = " ".join(cells).lower().rpartition("weight")[2]
+    return list(map(float, re.findall(r"-?\d*\.?\d+(?:e[+-]?\d+)?", after)[:1]))
 
 
 def _number(cell: str) -> float | None:

@@ -48,6 +48,7 @@ class Figures:
     metric: str
     best: bool
     label: str
+    shows_cases: bool = False
 
     def write(self, folder: Path) -> list[Path]:
         folder.mkdir(exist_ok=True)
@@ -68,7 +69,7 @@ class Figures:
         return self._line_pages(self.layout.columns, lambda ax, g: self._curves(ax, g, "round"))
 
     def bytes(self) -> Iterator[Figure]:
-        if any(run.lines[-1]["bytes_total"] for group in self.groups for run in group.done):
+        if any(run.lines[-1].get("bytes_total") for group in self.groups for run in group.done):
             yield from self._line_pages(
                 self.layout.columns, lambda ax, g: self._curves(ax, g, "bytes_total")
             )
@@ -117,7 +118,7 @@ class Figures:
         return self._run_pages(runs, classes.draw_confusion)
 
     def cases(self) -> Iterator[Figure]:
-        for title, run in self._detailed_runs.items():
+        for title, run in self._detailed_runs.items() if self.shows_cases else ():
             if run.folder and (found := run.folder.cases) and (about := run.folder.description):
                 yield cases.draw(found, about["classes"], title)
 
@@ -237,7 +238,7 @@ class Figures:
                     [line[self.metric] for line in lines],
                 )
                 for lines in zip(*(run.lines for run in group.done), strict=True)
-                if all(line.get(self.metric) is not None and line[along] for line in lines)
+                if all(line.get(self.metric) is not None and line.get(along) for line in lines)
             ]
             if along != "round":
                 points = [(math.log10(place), seeds) for place, seeds in points]

@@ -36,10 +36,11 @@ class Run:
     @cached_property
     def lines(self) -> list[Record]:
         """Its metrics, with `honest_std` and the running total `bytes_total` added."""
-        lines = self.folder.metrics[: self.entry["rounds"]] if self.folder else []
+        lines = self.folder.scored_lines()[: self.entry["rounds"]] if self.folder else []
         total = 0
         for line in lines:
-            line["bytes_total"] = total = total + line["bytes_sent"]
+            if line["bytes_sent"] is not None:
+                line["bytes_total"] = total = total + line["bytes_sent"]
             if line.get("honest_mean") is not None and self.summary:
                 attackers = set(self.summary["attackers"])
                 scores = [s for i, s in enumerate(line["per_client"]) if i not in attackers]
@@ -136,6 +137,12 @@ class Group:
     def by_seed(self, key: str, best: bool) -> dict[int, float]:
         found = {run.entry["seed"]: run.reported(best).get(key) for run in self.done}
         return {seed: value for seed, value in found.items() if value is not None}
+
+    def left_out(self, key: str, best: bool) -> int:
+        """The most clients that one seed's score leaves out, for want of a value."""
+        key = key.replace("honest_std", "honest_mean")
+        counts = (run.reported(best).get("left_out", {}).get(key, 0) for run in self.done)
+        return max(counts, default=0)
 
     def is_fraction(self, key: str) -> bool:
         return all(is_share(run.measure(key)) for run in self.runs)

@@ -83,11 +83,20 @@ def mean_and_spread(numbers: list[float], show: Callable[[float], str]) -> str:
 
 def score_cell(group: Group, metric: str, best: bool) -> str:
     show = writer(group.is_fraction(metric))
-    return _cell(group, values(group, metric, best), show, "without a score")
+    cell = _cell(group, values(group, metric, best), show, "without a score")
+    count = group.left_out(metric, best)
+    return f"{cell[:-1]}; {'up to ' * (len(group.done) > 1)}{unscored(count)})" if count else cell
+
+
+def unscored(clients: int) -> str:
+    return f"{clients:,} client{'s' * (clients > 1)} unscored"
 
 
 def target_cell(group: Group, metric: str, target: float, cost: str) -> str:
-    costs = [line[cost] for run in group.done if (line := first_at(run, metric, target))]
+    reached = [line for run in group.done if (line := first_at(run, metric, target))]
+    if any(cost not in line for line in reached):
+        return "not counted"
+    costs = [line[cost] for line in reached]
     return _cell(group, costs, "{:.1f}".format if cost == "round" else human_bytes, "never reached")
 
 

@@ -1,5 +1,6 @@
 """Runs' numbers as TensorBoard scalars, with the round as the step."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -8,11 +9,18 @@ from lightyear_jax.report import results
 from lightyear_jax.report.results import Run
 
 
-def write(runs: list[Run], folder: Path) -> None:
-    """A folder a run, in place of those of an earlier report."""
-    library = extras.library("tensorboardX", "tensorboard", "--tensorboard")
-    for stale in folder.glob("*/events.out.tfevents.*"):
+def clear(folder: Path) -> None:
+    """Remove the scalars of an earlier report, and the folders that they leave empty."""
+    for stale in folder.glob("* seed */events.out.tfevents.*"):
         stale.unlink()
+    for emptied in (*folder.glob("* seed *"), folder):
+        with contextlib.suppress(OSError):
+            emptied.rmdir()
+
+
+def write(runs: list[Run], folder: Path) -> None:
+    """A folder a run."""
+    library = extras.library("tensorboardX", "tensorboard", "--tensorboard")
     for index, run in enumerate(runs):
         if not run.lines:
             continue

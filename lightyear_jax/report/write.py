@@ -25,6 +25,7 @@ def report(
     best: bool = False,
     against: str | None = None,
     tensorboard: bool = False,
+    cases: bool = False,
 ) -> None:
     """Print the main tables, and write all tables and figures into `folder`."""
     runs = results.read_runs(folder)
@@ -34,6 +35,11 @@ def report(
     is_fraction = results.are_fractions(groups, metric)
     if target is not None and (metric in results.COSTS or (is_fraction and not 0 <= target <= 1)):
         raise InputError(f"--target {target:g} is not a score. Give a fraction, such as 0.85.")
+    if cases and not any(run.folder and run.folder.cases for run in runs):
+        raise InputError("No run has stored its cases. Run it again with eval.cases = true.")
+    for stored in {run.folder.path: run.folder for run in runs if run.folder}.values():
+        stored.warn_if_outdated()
+    scalars.clear(folder / "tensorboard")
     if tensorboard:
         scalars.write(runs, folder / "tensorboard")
     names = {run.summary["metric"].replace("_", " ") for run in runs if run.summary}
@@ -76,12 +82,16 @@ def report(
         contents["against.csv"] = as_csv(about | one.record() for one in differences)
     for table in main:
         formats.show(table)
+    for name in {"scores.csv", "against.csv"} - contents.keys():  # of an earlier report
+        (folder / name).unlink(missing_ok=True)
     for name, content in contents.items():
         files.write_atomically(folder / name, content)
 
     from lightyear_jax.report.figures import Figures  # Matplotlib is slow to import
 
-    figures = Figures(groups, layout, metric, best, meaning(metric)).write(folder / "figures")
+    figures = Figures(groups, layout, metric, best, meaning(metric), cases).write(
+        folder / "figures"
+    )
     files.write_atomically(
         folder / "report.html", page.of(folder.resolve().name, everything, figures)
     )
@@ -112,7 +122,9 @@ def _cells(
                 line for run in group.done if (line := tables.first_at(run, metrics[0], target))
             ]
             series["rounds_to_target"] = [line["round"] for line in lines]
-            series["bytes_to_target"] = [line["bytes_total"] for line in lines]
+            series["bytes_to_target"] = [
+                line["bytes_total"] for line in lines if "bytes_total" in line
+            ]
         for metric, numbers in series.items():
             yield {
                 **group.labels,
@@ -121,6 +133,9 @@ def _cells(
                 "mean": statistics.fmean(numbers) if numbers else None,
                 "std": tables.spread(numbers),
                 "seeds": len(numbers),
+                "clients_unscored": group.left_out(
+                    metric if metric in metrics else metrics[0], best
+                ),
                 **{status: group.statuses[status] for status in tables.PROBLEMS},
                 **group.tuned,
             }

@@ -54,6 +54,11 @@ class Programs:
         step = self.compiled_step(state)
         return lambda state: step(self.method, self._seed, state, self.federation)
 
+    def reads_rounds(self, state: State) -> bool:
+        """Whether the round depends on the run's length. An input that it ignores has no place."""
+        (*_, federation), _ = self.compiled_step(state).input_shardings
+        return federation.rounds is not None
+
     def read(self, fn: Callable[..., Tree], state: State, *static: Any) -> Tree:
         """`fn(*static, method, state, federation)`, compiled, with its result on every device."""
         arguments = (self.method, state, self.federation)

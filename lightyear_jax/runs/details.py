@@ -28,6 +28,8 @@ _MOST_BYTES = 2**29
 
 
 def are_wanted(experiment: Experiment) -> bool:
+    if experiment.config.eval.cases:
+        return True
     if (asked := experiment.config.eval.details) is not None:
         return asked
     dataset, clients = experiment.loaded.dataset, experiment.method.clients
@@ -38,8 +40,8 @@ def are_wanted(experiment: Experiment) -> bool:
 
 def of(
     experiment: Experiment, programs: Programs, state: State, has_global: bool
-) -> tuple[Record, dict[str, Rows]]:
-    """The content of `details.json`, and that of `cases.npz`."""
+) -> tuple[Record, dict[str, Rows] | None]:
+    """The content of `details.json`, and that of `cases.npz` if it is asked for."""
     dataset, hands = experiment.loaded.dataset, experiment.arrays.assignment.test
     capacity = experiment.arrays.capacities[Role.TEST]
     own, overall = jax.device_get(programs.read(_outputs, state, capacity, has_global))
@@ -59,8 +61,10 @@ def of(
         "scores": [{"model": model, **row} for model, card in cards.items() for row in card.rows()],
         "confusion": {model: card.confusion() for model, card in cards.items()},
     }
+    if not experiment.config.eval.cases:
+        return record, None
     shown = next(iter(cards.values()), None)
-    return record, cases.of(shown) if shown and dataset.segmentation else {}
+    return record, cases.of(shown) if shown else {}
 
 
 def _outputs(

@@ -112,7 +112,13 @@ def _join_cluster(compute: ComputeOptions) -> None:
     own = None if compute.local_devices is None else np.ravel(compute.local_devices).tolist()
     if compute.coordinator == "auto":
         jax.distributed.initialize(None, compute.processes, compute.process, own)
-        return
+    else:
+        _join_at_address(compute, own)
+    # CPUs connect at their first collective, and give up on a host that is 30 s late for it.
+    largest(0)
+
+
+def _join_at_address(compute: ComputeOptions, own: list[int] | None) -> None:
     address, _, port = (compute.coordinator or "").rpartition(":")
     if not (address and port.isdecimal()) or compute.process not in range(compute.processes or 0):
         raise InputError(

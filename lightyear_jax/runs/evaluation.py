@@ -21,33 +21,39 @@ from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment
 from lightyear_jax.training import metrics
 
+UNCOVERED = "epsilon does not cover the mean of what stays with the clients"
+
 
 def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[str, Any]:
-    """The scores of a round, and `diverged` if an honest client's model or output is not finite."""
+    """The scores of a round, and `diverged` if an honest client's model or output is not finite.
+
+    `left_out` counts, for each score over clients, those that have no value to bring to it.
+    """
     options, clients = experiment.config.eval, experiment.method.clients
     names = tuple(dict.fromkeys([options.metric, *options.also]))
     own, overall = jax.device_get(programs.read(_scores, state, names))
     own = trees.take(own, slice(clients))
     honest = ~np.isin(np.arange(clients), experiment.attackers)
-
-    def over(group: Rows, values: Rows, reduce: Any = np.mean) -> float | None:
-        scored = values[group & ~np.isnan(values)].astype(float)
-        return float(reduce(scored)) if len(scored) and own["finite"][group].all() else None
-
     line: dict[str, Any] = {}
+    left_out = {}
+
+    def record(key: str, group: Rows, values: Rows, reduce: Any = np.mean) -> None:
+        scored = values[group & np.isfinite(values)].astype(float)
+        line[key] = float(reduce(scored)) if len(scored) and own["finite"][group].all() else None
+        if line[key] is not None and len(scored) < group.sum():
+            left_out[key] = int(group.sum()) - len(scored)
+
     for index, name in enumerate(names):
-        test, validation = own["test"][index], own["validation"][index]
-        scores = {
-            "per_client": list(map(_number, test.tolist())),
-            "honest_mean": over(honest, test),
-            "honest_worst": over(honest, test, np.max if name in ERRORS else np.min),
-            "all_mean": over(np.ones(clients, bool), test),
-            "validation_mean": over(honest, validation),
-            "global": _number(overall[index]) if overall else None,
-        }
-        line |= {f"{name}_{key}" if index else key: score for key, score in scores.items()}
+        prefix, test = f"{name}_" * bool(index), own["test"][index]
+        line[f"{prefix}per_client"] = list(map(_number, test.tolist()))
+        record(f"{prefix}honest_mean", honest, test)
+        record(f"{prefix}honest_worst", honest, test, np.max if name in ERRORS else np.min)
+        record(f"{prefix}all_mean", np.ones(clients, bool), test)
+        record(f"{prefix}validation_mean", honest, own["validation"][index])
+        line[f"{prefix}global"] = _number(overall[index]) if overall else None
     if measure := experiment.config.attack.part.measure_name:
-        line[measure] = over(honest, own["attack"])
+        record(measure, honest, own["attack"])
+    line |= {"left_out": left_out} if left_out else {}
     return line if own["finite"][honest].all() else {**line, "diverged": True}
 
 
@@ -65,8 +71,7 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
         causes = {
             "the source has no test set": key.endswith("global")
             and Role.TEST not in experiment.loaded.dataset.role,
-            "epsilon does not cover the mean of what stays with the clients": key.endswith("global")
-            and not experiment.method.has_global_score,
+            UNCOVERED: key.endswith("global") and not experiment.method.has_global_score,
             "a model or its output is not finite": scores.get("diverged", False),
             f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
             "AUROC needs two classes in a split": metric == "auroc",

@@ -16,12 +16,13 @@ from lightyear_jax.config.dotted import Source
 from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, for_stored_run, warn
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import capacity, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
 from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
@@ -31,8 +32,10 @@ from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.network import topology
-from lightyear_jax.runs import devices, placement, starting, trials
+from lightyear_jax.runs import devices, placement, private_inputs, starting, trials
+from lightyear_jax.runs.folder import Record
 from lightyear_jax.runs.placement import Footprint
+from lightyear_jax.runs.upgrades import OUTDATED
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.training import optimizers, sample_space
 from lightyear_jax.training.trainer import Trainer
@@ -110,18 +113,25 @@ def build(
     return experiment.method, experiment.federation()
 
 
-def prepare(loaded: LoadedConfig) -> Experiment:
-    config, dataset = loaded.config, loaded.dataset
+def prepare(loaded: LoadedConfig, begun: Record | None = None) -> Experiment:
+    """`begun` is the description of a stored run that it continues, and goes on as it began."""
+    with for_stored_run(begun is not None):
+        return _prepare(loaded, begun or {})
+
+
+def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
+    config, dataset, outdated = loaded.config, loaded.dataset, begun.get("outdated", ())
     seed, clients = config.run.seed, config.data.clients
     offered = devices.available(config.compute)
     attackers = _attackers(config)
-    assignment = splits.assign(dataset, config.data, seed)
+    apart = begun.get("splits_apart", config.privacy.is_on)
+    assignment = splits.assign(dataset, config.data, seed, apart)
     graph = None
     if config.traits.uses_graph:
         graph = topology.draw(config.topology, clients, config.run.rounds, seed)
     base = create_model(config, dataset)
     catalogue.check_output(base, len(dataset.classes), dataset.task)
-    model = _divided(config, base)
+    model = _divided(config, base, fixes_norms="statistics" not in outdated)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Role.TRAIN].astype(int)
     with plugins.blame_user_code():
@@ -159,7 +169,14 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         raise InputError(
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
         )
-    weights, scales = starting.pretrained(config, dataset, base)
+    weights, scales = starting.weights_and_scales(config, dataset, base)
+    if begun:
+        scales = Scales(np.array([begun["mean"], begun["std"]]), _array(begun.get("target_scale")))
+    elif method.states_epsilon:
+        private_inputs.check(config, dataset, assignment)
+        scales = private_inputs.scales(config.data, dataset, scales)
+    if "scales" in outdated:
+        method = method.without_epsilon(OUTDATED["scales"])
     arrays_on = partial(
         ClientArrays,
         dataset,
@@ -168,7 +185,7 @@ def prepare(loaded: LoadedConfig) -> Experiment:
         capacities,
         config.train.class_weights,
         config.train.batch_size,
-        brought=scales,
+        known=scales,
     )
     arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
     read = shared and (*shared, placement.side_by_side(method, arrays.axis))
@@ -190,10 +207,14 @@ def create_model(config: Config, dataset: Dataset) -> Model:
     return catalogue.create(source, options, classes, image, projection, *device)
 
 
-def _divided(config: Config, base: Model) -> Model:
+def _array(values: list[Any] | None) -> Rows | None:
+    return None if values is None else np.array(values)
+
+
+def _divided(config: Config, base: Model, fixes_norms: bool) -> Model:
     head, kept = config.model.head, frozenset(config.traits.personal_leaves(base))
     frozen, personal = head.patterns("frozen"), head.patterns("personal")
-    return patterns.divided(base, frozen, personal, head.lora, kept)
+    return patterns.divided(base, frozen, personal, head.lora, kept, fixes_norms)
 
 
 def _pipeline(config: Config, model: Model) -> Pipeline:

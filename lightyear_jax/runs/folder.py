@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, fingerprints
+from lightyear_jax.runs import upgrades
+from lightyear_jax.runs.upgrades import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 Record = dict[str, Any]
 _LOGS = ("metrics.jsonl", "diagnostics.jsonl")
 _LOCK = ".lock"
@@ -35,7 +36,8 @@ class RunFolder:
 
     @property
     def description(self) -> Record | None:
-        return read_versioned(self.path / "run.json")
+        stored = read_versioned(self.path / "run.json")
+        return stored and upgrades.description(stored)
 
     @property
     def summary(self) -> Record | None:
@@ -74,7 +76,7 @@ class RunFolder:
 
     @property
     def cases(self) -> dict[str, NDArray[Any]]:
-        """Each site's best, median and worst mask; empty for other tasks."""
+        """Each site's best, median and worst mask; empty unless `eval.cases` asked for them."""
         try:
             with np.load(self.path / "cases.npz") as arrays:
                 return dict(arrays)
@@ -83,6 +85,20 @@ class RunFolder:
         except (zipfile.BadZipFile, ValueError, EOFError):
             warn(f"{self.path / 'cases.npz'} is damaged, and is left out.")
             return {}
+
+    def scored_lines(self) -> list[Record]:
+        """`metrics`, each line with its `left_out`, once the run is finished."""
+        summary = self.summary
+        if not summary or (self.description or summary)["format_version"] == FORMAT_VERSION:
+            return self.metrics
+        return [upgrades.with_left_out(line, summary["attackers"]) for line in self.metrics]
+
+    def warn_if_outdated(self) -> None:
+        for fault in (self.description or {}).get("outdated", ()):
+            warn(
+                f"{self.path} was begun by an earlier release: {upgrades.OUTDATED[fault]}. "
+                "Delete that folder to run it afresh."
+            )
 
     def warn_of_damage(self, name: str) -> None:
         warn(
@@ -170,11 +186,11 @@ class RunFolder:
             with (self.path / name).open("a") as file:
                 os.fsync(file.fileno())
 
-    def write_details(self, details: Record, cases: dict[str, Any]) -> None:
+    def write_details(self, details: Record, cases: dict[str, Any] | None) -> None:
         self._write("details.json", details, indent=None)
-        if cases:
+        if cases is not None:
             np.savez_compressed(buffer := io.BytesIO(), **cases)
-            files.write_atomically(self.path / "cases.npz", buffer.getvalue())
+            files.write_atomically(self.path / "cases.npz", buffer.getvalue(), mode=0o600)
 
     def finish(self, summary: Record) -> None:
         self._write("summary.json", summary)

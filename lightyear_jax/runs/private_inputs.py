@@ -41,7 +41,7 @@ def scales(options: DataOptions, dataset: Dataset, known: Scales) -> Scales:
             f"The inputs would be standardised by their exact mean and deviation, {_UNCOVERED}. "
             "Set data.mean and data.std from what is publicly known, in the inputs' own units."
         )
-    if declared is None and (guessed or 1) > 1 and not statistics.are_raw(options):
+    if declared is None and guessed and guessed > 1 and not statistics.are_raw(options):
         raise InputError(
             f"Only the clients' pixels tell that white is {guessed}, {_UNCOVERED}. "
             f"Give data.mean and data.std on that scale, such as {guessed / 2:g} for both."

@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 
 from lightyear_jax.config import identity, parsing
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError, spelled, suggest, warn
+from lightyear_jax.core.errors import InputError, for_stored_run, spelled, suggest, warn
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.runs import checkpoints, prediction
+from lightyear_jax.runs.evaluation import UNCOVERED
 from lightyear_jax.runs.folder import Record, RunFolder, client_names
 
 Weights = tuple[Variables, Variables, Variables]
@@ -64,6 +65,11 @@ class Result:
 
     @property
     def global_model(self) -> Variables:
+        if UNCOVERED in self.summary["null_reasons"].get("global", ""):
+            raise InputError(
+                "This private run has no global model: its personal parts belong to the clients, "
+                "and get no noise. Choose one client's model, with client= or --client."
+            )
         return self._opened[1][2]
 
     def client_model(self, client: int | str) -> Variables:
@@ -152,7 +158,8 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
                 f"{folder.path} has no checkpoint of its last round. Delete its summary.json and "
                 "run it again, with checkpoint.keep above 0."
             )
-        return network, _read_weights(path, network, len(summary["per_client"]))
+        with for_stored_run():
+            return network, _read_weights(path, network, len(summary["per_client"]))
 
     return Result(summary, metrics, description, open_weights)
 

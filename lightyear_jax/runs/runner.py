@@ -4,21 +4,20 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from lightyear_jax.config import dotted, loading, parsing
-from lightyear_jax.core.errors import warn
+from lightyear_jax.config.resolved import Config
+from lightyear_jax.core.errors import for_stored_run, refuse_new
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.methods import State
 from lightyear_jax.runs import bursts, details, devices, evaluation, records, stopping, watchdog
 from lightyear_jax.runs.checkpoints import Checkpoints
 from lightyear_jax.runs.compiled import Programs
 from lightyear_jax.runs.experiment import Experiment, prepare
-from lightyear_jax.runs.folder import FORMAT_VERSION, Record, RunFolder
+from lightyear_jax.runs.folder import Record, RunFolder
 from lightyear_jax.runs.result import Result, load
+from lightyear_jax.runs.upgrades import FORMAT_VERSION
 
 Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""
@@ -57,7 +56,18 @@ def run(
     parsed = parsing.load(
         config, model=model, data=data, method=method, attack=attack, stages=stages
     )
-    return execute(prepare(loading.load(parsed)), out)
+    devices.available(parsed.compute)  # hosts meet before one of them is slower to read
+    return execute(prepare_for(out, loading.load(parsed)), out)
+
+
+def prepare_for(out: str | os.PathLike[str] | None, loaded: loading.LoadedConfig) -> Experiment:
+    """The experiment, as a continuation of the run in `out` if there is one."""
+    if out is None:
+        return prepare(loaded)
+    folder = RunFolder(out)
+    folder.check_same_run(loaded.identity, loaded.code)
+    folder.warn_if_outdated()
+    return prepare(loaded, folder.description)
 
 
 def execute(
@@ -69,38 +79,24 @@ def execute(
     with folder.locked() if devices.is_leader() else nullcontext():
         folder.check_same_run(experiment.loaded.identity, experiment.loaded.code)
         folder.check_within(config.run.rounds)
-        if devices.largest(is_finished(folder, config.run.rounds)):
+        if devices.largest(is_finished(folder, config)):
             if devices.is_leader() and folder.config is None:
                 folder.write_config(records.as_toml(config.dotted_keys()))
             return load(out, model=config.model.part if config.model.name == FROM_PYTHON else None)
-        return _Run(_as_begun(experiment, folder), folder).finish(watch)
+        return _Run(experiment, folder).finish(watch)
 
 
-def _as_begun(experiment: Experiment, folder: RunFolder) -> Experiment:
-    """A stored run keeps its normalisation, whatever the files beside its weights state now."""
-    arrays, about = experiment.arrays, folder.description
-    is_given = arrays.options.mean is not None or arrays.options.std is not None
-    if about is None or is_given or arrays.brought.inputs is None:
-        return experiment
-    stored = np.array([about["mean"], about["std"]], np.float32)
-    if np.allclose(stored, arrays.brought.inputs):
-        return experiment
-    warn("The stored run keeps its own normalisation, which is not that of model.pretrained.")
-    scales = arrays.brought._replace(inputs=stored)
-    return replace(experiment, arrays=replace(arrays, brought=scales))
-
-
-def is_finished(folder: RunFolder, rounds: int) -> bool:
-    summary = folder.summary
+def is_finished(folder: RunFolder, config: Config) -> bool:
+    summary, rounds = folder.summary, config.run.rounds
     if summary is None:
         return False
     if len(folder.metrics) < summary["round"]:
         folder.warn_of_damage("metrics.jsonl")
         return False
-    return bool(
-        summary["round"] == rounds
-        or (summary["status"] == "diverged" and summary["round"] < rounds)
-    )
+    if summary["status"] == "diverged":
+        return bool(summary["round"] <= rounds)
+    lacks_cases = config.eval.cases and not (folder.path / "cases.npz").exists()
+    return summary["round"] == rounds and not lacks_cases
 
 
 class _Run:
@@ -117,6 +113,8 @@ class _Run:
         self.description = records.description(experiment)
         self.last_seconds: float | None = None
         self.step = self.programs.stepper(self.state)
+        if folder:
+            self._check_length(folder)
         devices.largest(0)  # every process has read the folder before the leader changes it
         if self.folder and self.checkpoints:
             text = records.as_toml(self.config.dotted_keys())
@@ -162,15 +160,22 @@ class _Run:
         checkpoints, done = Checkpoints(folder.path), len(folder.metrics)
         if not done:
             return None
-        planned = (folder.config or {}).get("rounds", self.config.run.rounds)
-        state = checkpoints.restore(self.programs.state_shapes(), axis, done)
-        if state and self.config.traits.uses_total_rounds and planned != self.config.run.rounds:
-            warn(
-                f"{self.config.method.name}'s schedule depends on the total number of rounds. The "
-                f"first {int(state.round)} ran as part of {planned}, so the result will differ "
-                f"from a fresh run of {self.config.run.rounds}."
-            )
-        return state
+        return checkpoints.restore(self.programs.state_shapes(), axis, done)
+
+    def _check_length(self, folder: RunFolder) -> None:
+        """Refuse to go on with rounds that were run as part of another total."""
+        config = self.config
+        planned = (folder.config or {}).get("rounds", config.run.rounds)
+        if not self.saved_round or planned == config.run.rounds:
+            return
+        is_own = any(key.endswith(".name") and key != "model.name" for key, *_ in config.own_parts)
+        if config.traits.uses_total_rounds or (is_own and self.programs.reads_rounds(self.state)):
+            with for_stored_run((folder.description or {}).get("may_lengthen", False)):
+                refuse_new(
+                    f"This run's schedule depends on the total number of rounds, and the first "
+                    f"{self.saved_round} ran as part of {planned}. For the result of "
+                    f"{config.run.rounds}, choose another --out."
+                )
 
     def _is_over(self) -> bool:
         diverged = bool(self.metrics and self.metrics[-1].get("diverged"))
@@ -185,7 +190,8 @@ class _Run:
         self.state, results = bursts.run(self.step, self.state, count)
         for round, (info, seconds) in enumerate(results, done + 1):
             is_due = round % config.eval.every == 0 or round == config.run.rounds
-            scores, sent = self._evaluate() if is_due else {}, int(info["bytes_sent"])
+            scores = self._evaluate() if is_due else {}
+            sent = int(info["bytes_sent"]) if "bytes_sent" in info else None
             line = {"round": round, "seconds": seconds, "bytes_sent": sent, **scores}
             self.metrics.append(line)
             if self.folder:

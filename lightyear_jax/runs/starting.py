@@ -8,18 +8,28 @@ import numpy as np
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.data import pixels
+from lightyear_jax.data import pixels, statistics
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.weights import exported, published
 
 
-def pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
+def weights_and_scales(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
+    """The config's own scales go before those of the weights."""
+    weights, (inputs, targets) = _pretrained(config, dataset, model)
+    options = config.data
+    given = statistics.given_targets(options, len(dataset.classes))
+    is_open = options.mean is None and options.std is None
+    return weights, Scales(inputs if is_open else None, targets if given is None else given)
+
+
+def _pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
     if not config.model.head.pretrained:
         return None, Scales()
     file, white = published.locate(config.model.head.pretrained), pixels.white_in(dataset)
     if (about := exported.about(file)) is None:
+        published.check_settings(file.parent, config.model.name, config.model.options)
         weights = published.read(file, config.model.name, model.shapes)
         stated = published.normalisation(file.parent, dataset.x.shape[-1])
         return weights, Scales(None if stated is None or white is None else stated * white)
@@ -30,11 +40,10 @@ def pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Sc
                 f"{file} was trained on the {key} {theirs!r}, and the data has {ours!r}. "
                 "Make them the same, in the same order."
             )
-    weights, order = exported.read(file, model, about["classes"], dataset.classes)
+    theirs = about["classes"] if about["task"] == dataset.task else []
+    weights, order = exported.read(file, model, theirs, dataset.classes)
     targets = None
-    if about["task"] != dataset.task:
-        warn(f"{file} was trained for {about['task']}, and this run is {dataset.task}.")
-    elif order and about["target_scale"]:
+    if order and about["target_scale"]:
         targets = np.array(about["target_scale"], np.float32)[:, order]
     return weights, Scales(_of_inputs(file, about, dataset, white), targets)
 

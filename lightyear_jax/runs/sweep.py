@@ -4,56 +4,51 @@ import contextlib
 import json
 import re
 import traceback
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lightyear_jax.config import loading
 from lightyear_jax.config.grid import Cell
 from lightyear_jax.config.loading import LoadedConfig
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.host import files, progress
 from lightyear_jax.runs import devices, runner
-from lightyear_jax.runs.experiment import prepare
 from lightyear_jax.runs.folder import (
-    FORMAT_VERSION,
     DamagedError,
     Record,
     RunFolder,
     claim,
     read_versioned,
 )
+from lightyear_jax.runs.upgrades import FORMAT_VERSION
 
 
 @dataclass(frozen=True)
 class Job:
-    """A cell with its data loaded, or with the reason that it could not be."""
+    """A cell with its data loaded, or with the reason that it could not be.
+
+    Attributes:
+      name: its folder under `runs/`. Runs of one identity share it, whatever their labels.
+    """
 
     cell: Cell
-    loaded: LoadedConfig | None
-    refusal: str | None
-
-    @property
-    def name(self) -> str | None:
-        """Its folder under `runs/`. Runs of one identity share it, whatever their labels."""
-        if self.loaded is None:
-            return None
-        config = self.cell.config
-        method = re.sub(r"\W", "_", config.method.name.rpartition(":")[2])
-        return f"{method}-seed{config.run.seed}-{self.loaded.digest[:12]}"
+    loaded: LoadedConfig | None = None
+    name: str | None = None
+    refusal: str | None = None
 
 
 def load_jobs(cells: list[Cell]) -> list[Job]:
     """Load each source once. Sources that are refused are refused for every cell."""
     devices.reserve_cpu_devices([cell.config.compute for cell in cells])
-    loaded: loading.Datasets = {}
+    datasets: loading.Datasets = {}
     jobs = []
     for cell in cells:
         try:
-            job = Job(cell, loading.load(cell.config, loaded), None)
-            _ = job.name  # reads the files that the config names
+            loaded = loading.load(cell.config, datasets)
+            jobs.append(Job(cell, loaded, _name(loaded)))
         except InputError as error:
-            job = Job(cell, None, str(error))
-        jobs.append(job)
+            jobs.append(Job(cell, refusal=str(error)))
     if all(job.refusal for job in jobs):
         raise InputError(jobs[0].refusal)
     return jobs
@@ -65,18 +60,13 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
         raise InputError("A sweep does not join a cluster. Spread it over hosts with --shard I/N.")
     if shard[1] > 1:
         devices.share_gpus()
-    jobs = load_jobs(cells)
+    jobs = _in_stored_folders(load_jobs(cells), out / "runs")
     _write_manifest(jobs, out)
+    _drop_other_problems(jobs, out / "problems")
     # Cells that differ only in their rounds share a run, which the longest of them decides.
     ordered = {job.name or str(job.cell): job for job in jobs}
     for job in jobs:
         name = job.name or str(job.cell)
-        config, other = job.cell.config, ordered[name].cell.config
-        if config.traits.uses_total_rounds and config.run.rounds != other.run.rounds:
-            warn(
-                f"{config.method.name}'s schedule depends on the total number of rounds, and cells "
-                "that differ only in that share the longest run. Give each length its own --out."
-            )
         ordered[name] = max(ordered[name], job, key=lambda job: job.cell.config.run.rounds)
     mine = list(ordered.values())[shard[0] :: shard[1]]
     failures = 0
@@ -92,7 +82,46 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
                 failures += 1
                 progress.console.print(f"{job.cell}: {problem}")
             bars.update(task, completed=done + 1, description="")
+    if shard[1] == 1:
+        with contextlib.suppress(OSError):
+            (out / "problems").rmdir()
     return failures
+
+
+def _name(loaded: LoadedConfig) -> str:
+    """A schedule over the total of rounds makes a shorter run no part of a longer one."""
+    config = loaded.config
+    method = re.sub(r"\W", "_", config.method.name.rpartition(":")[2])
+    length = f"-{config.run.rounds}rounds" * config.traits.uses_total_rounds
+    return f"{method}-seed{config.run.seed}{length}-{loaded.digest[:12]}"
+
+
+def _in_stored_folders(jobs: list[Job], runs: Path) -> list[Job]:
+    """A job whose run is stored under another name, as by an earlier release, keeps that folder."""
+    names, stored = {job.name for job in jobs}, defaultdict(list)
+    for folder in (RunFolder(path) for path in sorted(runs.glob("*")) if path.name not in names):
+        with contextlib.suppress(InputError):
+            if description := folder.description:
+                stored[json.dumps(description["identity"], sort_keys=True)].append(folder)
+
+    def placed(job: Job) -> Job:
+        if job.loaded is None or (runs / str(job.name)).exists():
+            return job
+        config = job.cell.config
+        for folder in stored.get(json.dumps(job.loaded.identity, sort_keys=True), ()):
+            is_as_long = (folder.config or {}).get("rounds") == config.run.rounds
+            if is_as_long or not config.traits.uses_total_rounds:
+                return replace(job, name=folder.path.name)
+        return job
+
+    return list(map(placed, jobs))
+
+
+def _drop_other_problems(jobs: list[Job], problems: Path) -> None:
+    names = {job.name for job in jobs}
+    for note in problems.glob("*.txt"):
+        if note.stem not in names:
+            note.unlink(missing_ok=True)  # another shard may be quicker
 
 
 def _write_manifest(jobs: list[Job], out: Path) -> None:
@@ -125,10 +154,10 @@ def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
     try:
         note.unlink(missing_ok=True)
         is_ahead = rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
-        if is_ahead or (folder.config and runner.is_finished(folder, rounds)):
+        if is_ahead or (folder.config and runner.is_finished(folder, job.cell.config)):
             folder.check_same_run(job.loaded.identity, job.loaded.code)
         else:
-            runner.execute(prepare(job.loaded), folder.path, watch)
+            runner.execute(runner.prepare_for(folder.path, job.loaded), folder.path, watch)
     except InputError as error:
         problem, details = f"refused: {error}", ""
     except OSError:

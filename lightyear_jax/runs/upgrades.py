@@ -19,15 +19,15 @@ def description(stored: Record) -> Record:
     """The content of `run.json`."""
     if stored["format_version"] == FORMAT_VERSION:
         return stored
-    identity = stored["identity"]
+    identity, coding = stored.get("identity", {}), stored.get("coding", {})
     is_private = "privacy.epsilon" in identity or bool(identity.get("privacy.noise"))
-    has_scales = {"data.mean", "data.std"} <= identity.keys() or len(stored["image"]) == 1
+    has_scales = {"data.mean", "data.std"} <= identity.keys() or "vocabulary" in coding
     applies = {
-        "rule": identity["method.name"] in ("gradient_tracking", "geometric_median"),
+        "rule": identity.get("method.name") in ("gradient_tracking", "geometric_median"),
         "statistics": "model.frozen" in identity and _may_have_batch_norm(identity),
         "scales": is_private and (not has_scales or bool(stored.get("target_scale"))),
     }
-    names = identities.of_names(stored["classes"], stored["sites"], stored.get("coding", {}))
+    names = identities.of_names(stored["classes"], stored.get("sites", ()), coding)
     return stored | {
         "identity": identity | names,
         "outdated": [fault for fault in OUTDATED if applies[fault]],
@@ -36,18 +36,16 @@ def description(stored: Record) -> Record:
     }
 
 
-def scores(line: Record, summary: Record) -> Record:
-    """A line of `metrics.jsonl`. In format 1, only `per_client` shows who has no score."""
-    if summary["format_version"] == FORMAT_VERSION or "left_out" in line:
-        return line
-    left_out = {}
+def with_left_out(line: Record, attackers: list[int]) -> Record:
+    """A line of format 1's `metrics.jsonl`, in which only `per_client` shows who has no score."""
+    left_out: dict[str, int] = {}
     for key in line:
         if (prefix := key.removesuffix("per_client")) != key:
             lacking = {id for id, score in enumerate(line[key]) if score is None}
-            honest = len(lacking.difference(summary["attackers"]))
+            honest = len(lacking.difference(attackers))
             counts = {"honest_mean": honest, "honest_worst": honest, "all_mean": len(lacking)}
             left_out |= {prefix + mean: n for mean, n in counts.items() if n}
-    return line | {"left_out": left_out}
+    return {"left_out": left_out} | line
 
 
 def _may_have_batch_norm(identity: Record) -> bool:

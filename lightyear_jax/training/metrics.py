@@ -78,6 +78,7 @@ def _parts(metric: Metric) -> tuple[Callable[..., Any], Callable[..., Array]]:
 
     def of_images(logits: Array, y: Array) -> Array:
         values = per_sample(metric, "eval", logits, y).reshape(len(y), -1)
+        values = jnp.where(jnp.isnan(values), jnp.inf, values)  # `_mean` would skip a NaN
         if not Task.of(y).picks_one_class:
             return values.mean(1)
         counted = _counted(logits, y)

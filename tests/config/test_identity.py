@@ -1,5 +1,7 @@
 """A run is never taken for another, and never for a stranger to itself."""
 
+import csv
+import hashlib
 import json
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ import sys
 from functools import partial
 
 import flax.linen as nn
+import numpy as np
 import pytest
 
 from lightyear_jax import InputError, load
@@ -14,6 +17,7 @@ from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import options
 from lightyear_jax.host import fingerprints
 from lightyear_jax.runs.folder import RunFolder
+from lightyear_jax.runs.upgrades import FORMAT_VERSION
 from lightyear_jax.training.options import TrainOptions
 from tests.helpers import FIXTURES, ROOT, run_tiny, small_images
 
@@ -135,12 +139,14 @@ def test_loading_after_the_models_file_changed(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_released_digests_are_pinned():
+def test_format_1s_identities_lack_only_the_names():
     """If this fails after you add a key, declare it with `added=True`."""
     loaded = {}
     for digest, settings in json.loads((STORED / "digests.json").read_text()).items():
         parsed = parsing.load(settings | {"data.source": STORED / "images.npz"})
-        assert loading.load(parsed, loaded).digest[:12] == digest, settings
+        identity = loading.load(parsed, loaded).identity
+        text = json.dumps({k: v for k, v in identity.items() if k[:4] != "the "}, sort_keys=True)
+        assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest, settings
 
 
 def test_an_added_key_counts_only_off_its_default(monkeypatch):
@@ -164,14 +170,39 @@ def test_listing_the_classes_that_are_found_changes_no_identity():
     assert identity(list(range(10))) == identity(None) != identity(list(range(11)))
 
 
+@pytest.mark.parametrize(("key", "kind"), [("y", "classes"), ("site", "sites")])
+def test_other_names_make_another_run(tmp_path, key, kind):
+    codes, settings = np.arange(40) % 2, {"rounds": 1, "data.clients": 2, "data.partition": "site"}
+    data = {"x": small_images()["x"][:40], "y": codes, "site": np.sort(codes)}
+    run_tiny(settings, tmp_path, data=data | {key: np.array(["ill", "well"])[data[key]]})
+    with pytest.raises(InputError, match=rf"the {kind}: ill, well .* -> healthy, ill"):
+        run_tiny(settings, tmp_path, data=data | {key: np.array(["healthy", "ill"])[data[key]]})
+
+
+def test_other_headers_or_categories_make_another_run(tmp_path):
+    def identity(header, kinds):
+        rows = [f"{kinds[row % 2]},{row // 2 % 2}" for row in range(20)]
+        (file := tmp_path / f"{header}{kinds}.csv").write_text(
+            "\n".join([f"{header},label", *rows])
+        )
+        return loading.load(parsing.load({"data.source": file})).digest
+
+    assert len({identity("arm", "ab"), identity("arm", "ac"), identity("ward", "ab")}) == 3
+
+
 @pytest.mark.usefixtures("no_figures")
-def test_a_stored_sweep_reports_is_skipped_and_extends(lightyear, tmp_path):
-    out = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
-    table, runs = (out / "table.csv").read_text(), sorted((out / "runs").iterdir())
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_sweep_reports_is_skipped_and_extends(lightyear, tmp_path, version):
+    def cells():
+        rows = csv.DictReader((out / "table.csv").read_text().splitlines())
+        return [row | {"clients_unscored": None} for row in rows]
+
+    out = shutil.copytree(FIXTURES / f"format_{version}" / "sweep", tmp_path / "sweep")
+    table, runs = cells(), sorted((out / "runs").iterdir())
     before = [RunFolder(run).metrics for run in runs]
     words = ["sweep", STORED / "sweep.toml", "--out", out]
     assert lightyear("report", out)[0] == lightyear(*words)[0] == 0
-    assert (out / "table.csv").read_text() == table
+    assert cells() == table
     assert lightyear(*words, "rounds=3")[0] == 0
     assert sorted((out / "runs").iterdir()) == runs
     assert [load(run).metrics[:-1] for run in runs] == before

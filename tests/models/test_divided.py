@@ -200,9 +200,11 @@ def test_a_factory_keeps_its_own_argument_of_such_a_name():
     assert trees.count(method.trainer.model.shapes) == 50 * 3 + 4 * 10
 
 
-def test_the_logits_score_warns_that_it_cannot_see_a_head():
-    with pytest.warns(UserWarning, match="every neighbour will agree"):
+def test_the_logits_score_cannot_see_a_head_and_the_guard_can():
+    with pytest.raises(InputError, match="every neighbour would agree"):
         built({"model.frozen": "Dense_0"})
+    for remedy in ({"method.score": "softmax"}, {"method.name": "lightyear_guarded"}):
+        assert built({"model.frozen": "Dense_0"} | remedy)[0].trainer.model.frozen
 
 
 @pytest.mark.parametrize(

@@ -119,14 +119,16 @@ class AlwaysTraining(Told):
 
 
 class Sowing(Told):
+    collection: str = "logs"
+
     @nn.compact
     def __call__(self, x, train):
-        self.sow("losses", "activity", x.mean())
+        self.sow(self.collection, "activity", x.mean())
         return self.layers(x, train)
 
 
 @pytest.mark.end_to_end
-@pytest.mark.filterwarnings("ignore:What the model sows into losses")
+@pytest.mark.filterwarnings("ignore:What the model sows into logs")
 def test_every_way_to_write_a_mode_trains_and_predicts_alike():
     def logits(model):
         return run_tiny({"rounds": 1}, model=model).predict(small_images()["x_test"][:9])
@@ -134,6 +136,11 @@ def test_every_way_to_write_a_mode_trains_and_predicts_alike():
     wanted = logits(Told)
     for model in (Field, Field(10, train=True), AlwaysTraining, Sowing):
         np.testing.assert_allclose(logits(model), wanted, atol=1e-5, err_msg=str(model))
+
+
+def test_a_sown_loss_is_refused():
+    with pytest.raises(InputError, match="sows into losses is not added to the loss"):
+        run_tiny(model=Sowing(10, collection="losses"))
 
 
 def test_other_randomness_in_evaluation_is_refused():

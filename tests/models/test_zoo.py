@@ -112,14 +112,43 @@ def test_a_local_file_of_weights_loads_under_a_new_head(tmp_path, pretrained):
         build(config, data=small_images())
 
 
+@pytest.mark.parametrize(
+    ("more", "settings", "message"),
+    [
+        ({"layer1.1.conv1.weight": (2, 2, 3, 3)}, "{}", "no place for 1 .* layer1.1.conv1.weight"),
+        ({"conv1.bias": (2,)}, "{}", "no place for 1 .* conv1.bias"),
+        (
+            {"layer1.0.conv1.weight": (4, 1, 3, 3)},
+            "{}",
+            "no tensor layer1.0.conv1.weight that fits",
+        ),
+        ({}, '{"architecture": "resnetblur18"}', "resnetblur18, which is not the plain resnet18"),
+    ],
+    ids=["a block", "a bias", "as many numbers", "the same tensors"],
+)
+def test_weights_of_another_architecture_are_refused(tmp_path, pretrained, more, settings, message):
+    config, stored = pretrained
+    more = {name: np.ones(shape, "f4") for name, shape in more.items()}
+    save_file(stored | more, config["model"]["pretrained"])
+    (tmp_path / "config.json").write_text(settings)
+    with pytest.raises(InputError, match=message):
+        build(config, data=small_images())
+
+
+@pytest.mark.parametrize(("key", "value"), [("num_attention_heads", 4), ("hidden_act", '"relu"')])
+def test_a_vit_that_its_publisher_computes_otherwise_is_refused(tmp_path, key, value):
+    (tmp_path / "config.json").write_text(f'{{"{key}": {value}}}')
+    with pytest.raises(InputError, match=f"weights have {key} = "):
+        published.check_settings(tmp_path, "vit", {"heads": 2})
+
+
 @pytest.mark.slow
 def test_a_stored_run_keeps_the_normalisation_that_it_began_with(tmp_path, pretrained):
     config, data = pretrained[0], small_images()
     whole = run(config, data=data)
     run(config | {"rounds": 1}, tmp_path / "out", data=data)
     state_normalisation(tmp_path)
-    with pytest.warns(UserWarning, match="keeps its own normalisation"):
-        resumed = run(config, tmp_path / "out", data=data)
+    resumed = run(config, tmp_path / "out", data=data)
     np.testing.assert_array_equal(flat(resumed.models), flat(whole.models))
 
 
@@ -140,5 +169,6 @@ def test_pretrained_logits_match_pytorch(name, repository, tmp_path, torch_pytho
     script = ROOT / "tests" / "models" / "torch_logits.py"
     subprocess.run([torch_python, script, name, file, exchange], check=True)
     model = create(MODELS[name], {}, 1000, (224, 224, 3))
+    published.check_settings(file.parent, name, {"heads": 12})
     found = jax.jit(model.logits)(published.read(file, name, model.shapes, head=True), x)
     np.testing.assert_allclose(found, np.load(exchange), atol=1e-3, rtol=0)

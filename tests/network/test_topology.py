@@ -65,11 +65,17 @@ def test_edge_lists_as_people_write_them(tmp_path, text):
     assert graphs(tmp_path / "edges.csv", 4) == [[[1], [0, 2], [1], []]]
 
 
-@pytest.mark.parametrize("text", ["0 1 0.5\n", "0 1 {'weight': 2}\n", "a,b,weight\n0,1,2\n"])
-def test_weights_are_warned_of(tmp_path, text):
-    (tmp_path / "edges.txt").write_text(text)
-    with pytest.warns(UserWarning, match="weights .* are not used"):
-        assert graphs(tmp_path / "edges.txt", 2) == [[[1], [0]]]
+@pytest.mark.parametrize(
+    "text",
+    ["0 1 0.5\n1 2 X\n", "0 1 {'weight': 0.5}\n1 2 {'weight': X}\n", "a,b,weight\n0,1,.5\n1,2,X\n"],
+)
+def test_weights_must_be_equal(tmp_path, text):
+    (file := tmp_path / "edges.txt").write_text(text.replace("X", "5e-1"))
+    assert graphs(file, 3) == [[[1], [0, 2], [1]]]
+    for weight in ("0.0", "1.5"):
+        file.write_text(text.replace("X", weight))
+        with pytest.raises(InputError, match="weighs its edges"):
+            graphs(file, 3)
 
 
 @pytest.mark.parametrize(

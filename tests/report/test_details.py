@@ -96,8 +96,13 @@ def test_the_details_agree_with_the_runs_scores(tmp_path, path):
 def test_the_report_of_a_segmentation(lightyear, tmp_path, figures):
     data = discs(36) | {"site": np.array([SITE, "b", "c"] * 12)}
     config = {"method.name": "lightyear", "model.name": "unet", "model.width": 2, "model.depth": 1}
-    summary = run(BASE | config | {"compute.devices": 1}, tmp_path, data=data).summary
-    assert lightyear("report", tmp_path)[0] == 0
+    config = BASE | config | {"compute.devices": 1}
+    summary = run(config, tmp_path, data=data).summary
+    assert not (tmp_path / "cases.npz").exists()
+    assert "eval.cases = true" in lightyear("report", tmp_path, "--cases")[2]
+    assert run(config | {"eval.cases": True}, tmp_path, data=data).summary == summary
+    assert (tmp_path / "cases.npz").stat().st_mode & 0o077 == 0
+    assert lightyear("report", tmp_path, "--cases")[0] == 0
     rows = [
         row for row in read(tmp_path / "scores.csv") if row["scope"] == "site" and not row["class"]
     ]
@@ -117,6 +122,9 @@ def test_the_report_of_a_segmentation(lightyear, tmp_path, figures):
     page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
     assert len(page("img")) == len(figures.keys() - {"overview"})
     assert all(image["src"].startswith("data:image/png") for image in page("img"))
+    assert lightyear("report", tmp_path)[0] == 0
+    assert not list(tmp_path.glob("figures/cases*"))
+    assert (tmp_path / "report.html").read_text().count("<img") == len(page("img")) - 1
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,10 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 import zipfile
+from functools import partial
+from itertools import chain
 
 import pytest
 
@@ -21,6 +24,7 @@ from tests.helpers import (
     read_lines,
     run_tiny,
     start,
+    start_python,
     without_seconds,
 )
 
@@ -45,14 +49,15 @@ def test_two_fresh_processes_agree_exactly(tiny_file, tmp_path):
 
 
 @contextlib.contextmanager
-def two_hosts(*words):
+def two_hosts(*words, caches=None, start=start):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = [f"compute.coordinator={address}", "compute.processes=2", "compute.devices=2"]
     cluster.append("compute.local_devices=0")
-    direct = {"no_proxy": "127.0.0.1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    hosts = [start(*words, *cluster, f"compute.process={n}", environment=direct) for n in (0, 1)]
+    direct = {"no_proxy": "127.0.0.1", "JAX_COMPILATION_CACHE_DIR": ""}
+    own = [direct | ({"LIGHTYEAR_CACHE": caches / str(n)} if caches else {}) for n in (0, 1)]
+    hosts = [start(*words, *cluster, f"compute.process={n}", environment=own[n]) for n in (0, 1)]
     try:
         yield hosts
     finally:
@@ -78,8 +83,9 @@ def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method)
         tmp_path / "run",
     ]
     lightyear(*words, "rounds=1")
-    with two_hosts(*words) as hosts:
+    with two_hosts(*words, caches=tmp_path / "caches") as hosts:
         leader, follower = map(finish, hosts)
+    assert not list(tmp_path.glob("caches/*/compiled")), "a host would start without the others"
     assert "Done at round 3" in leader
     assert "Done" not in follower
     assert len(list((tmp_path / "run" / "checkpoints" / "3").rglob("ocdbt.process_*"))) == 2
@@ -88,6 +94,25 @@ def test_two_hosts_on_loopback_equal_one(lightyear, tiny_file, tmp_path, method)
     *_, overall = (row for row in RunFolder(tmp_path / "run").details["scores"] if not row["class"])
     assert overall["accuracy"] == pytest.approx(found.summary["global"])
     assert_close(found.models, wanted.models, 1e-3 if method == "ntk_dfl" else 1e-4)
+
+
+LATE = """
+import sys, time
+from lightyear_jax import cli
+from lightyear_jax.data import splits
+
+assign = splits.assign
+splits.assign = lambda *given: time.sleep(40 * ("compute.process=1" in sys.argv)) or assign(*given)
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.slow
+def test_a_host_may_be_late_with_its_data(tiny_file, tmp_path):
+    words = ["run", tiny_file, "--out", tmp_path / "run"]
+    with two_hosts(*words, start=partial(start_python, LATE)) as hosts:
+        leader, _ = map(finish, hosts)
+    assert "Done at round 3" in leader
 
 
 @pytest.mark.end_to_end
@@ -116,6 +141,33 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "sweep" in done.stdout
     assert not re.search(r"\| +(jax|numpy)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_oldest_dependencies_that_we_allow_work(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        project["optional-dependencies"][name] for name in ("medical", "parquet", "tensorboard")
+    ]
+    floors = [
+        re.sub(r">=([\d.]+).*", r"==\1", one) for one in chain(project["dependencies"], *extras)
+    ]
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    install = [
+        tmp_path / "bin" / "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "pytest",
+        "hypothesis",
+    ]
+    subprocess.run([*install, *floors], check=True)
+    tests = ["data", "report", "network", "runs/test_resume.py", "stages/test_privacy.py"]
+    command = [tmp_path / "bin" / "python", "-m", "pytest", "-m", "not slow", "-k", "not tfds"]
+    subprocess.run([*command, *(f"tests/{name}" for name in tests)], cwd=ROOT, check=True)
+    fetching = ["check", "model.name=resnet18", "model.pretrained=timm/resnet18.a1_in1k"]
+    fresh = os.environ | {"HF_HOME": str(tmp_path / "hub")}
+    subprocess.run([*command[:2], "lightyear_jax", *fetching], cwd=ROOT, env=fresh, check=True)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError, load
+from lightyear_jax.methods import PeerRule, option
 from lightyear_jax.runs.folder import RunFolder
 from tests.helpers import (
     assert_close,
@@ -138,10 +139,30 @@ def test_resuming_on_other_device_counts(tmp_path):
     assert_close(last.models, run_tiny().models, 1e-4)
 
 
-def test_a_schedule_that_depends_on_the_total_says_so(tmp_path):
-    run_tiny({"method.name": "balance"}, tmp_path)
-    with pytest.warns(UserWarning, match="depends on the total number of rounds"):
-        run_tiny({"method.name": "balance", "rounds": 4}, tmp_path)
+class Fading(PeerRule):
+    reads_total: bool = option(True, "whether it fades over the whole run")
+
+    def weigh(self, peer, scores):
+        return peer.metropolis_weights() * (
+            1 - peer.round / (peer.rounds if self.reads_total else 9)
+        )
+
+
+@pytest.mark.parametrize("method", ["balance", Fading])
+def test_rounds_that_depended_on_the_total_are_not_continued(tmp_path, method):
+    run_tiny({"rounds": 1}, tmp_path, method=method)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="depends on the total number of rounds"):
+        run_tiny({"rounds": 2}, tmp_path, method=method)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("compute", [{}, {"compute.path": "accelerator", "compute.devices": 2}])
+def test_an_own_rule_that_ignores_the_total_is_continued(tmp_path, compute):
+    for rounds in (1, 2):
+        result = run_tiny(compute | {"rounds": rounds}, tmp_path, method=Fading(reads_total=False))
+    assert len(result.metrics) == 2
 
 
 def contents(folder):

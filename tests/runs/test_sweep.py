@@ -62,13 +62,10 @@ def test_a_quoted_key_on_the_command_line(sweep_file):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_lengths_that_share_a_run_but_not_its_schedule_get_a_warning(
-    lightyear, sweep_file, tmp_path
-):
+def test_lengths_with_schedules_of_their_own_are_runs_of_their_own(lightyear, sweep_file, tmp_path):
     file = sweep_file("[grid]\nrounds = [1, 2]")
-    assert (
-        "own --out" in lightyear("sweep", file, "method.name=balance", "--out", tmp_path / "a")[2]
-    )
+    assert lightyear("sweep", file, "method.name=balance", "--out", tmp_path / "a")[0] == 0
+    assert [len(load(run).metrics) for run in sorted(tmp_path.glob("a/runs/*"))] == [1, 2]
 
 
 @pytest.mark.usefixtures("no_figures")

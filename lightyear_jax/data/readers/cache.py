@@ -16,7 +16,8 @@ from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import machine
 
 _ARRAYS = ("x", "y", "role", "site", "patient", "files")
-_LAYOUT = 4  # raise it whenever decoding changes
+_TABLES = ("coding", "compromises")
+_LAYOUT = 5  # raise it whenever decoding changes
 
 
 def cached(files: Iterable[Path], settings: Any, decode: Callable[[], Dataset]) -> Dataset:
@@ -58,7 +59,8 @@ def _read(folder: Path) -> Dataset:
     index = json.loads((folder / "index.json").read_text())
     arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in index["arrays"]}
     classes, sites = tuple(index["classes"]), tuple(index["sites"])
-    dataset = Dataset(classes=classes, sites=sites, coding=index["coding"], **arrays)
+    tables = {name: index[name] for name in _TABLES}
+    dataset = Dataset(classes=classes, sites=sites, **tables, **arrays)
     vars(dataset)["digest"] = index["digest"]  # hashing again would read every pixel
     if (folder / "strata.npy").exists():  # and finding these again would read every mask
         vars(dataset)["strata"] = np.load(folder / "strata.npy")
@@ -74,7 +76,7 @@ def _write(folder: Path, dataset: Dataset, notes: list[str]) -> None:
         names = [name for name in _ARRAYS if getattr(dataset, name) is not None]
         for name in [*names, "strata"]:
             np.save(partial / f"{name}.npy", getattr(dataset, name))
-        index = {key: getattr(dataset, key) for key in ("classes", "sites", "coding", "digest")}
+        index = {key: getattr(dataset, key) for key in ("classes", "sites", "digest", *_TABLES)}
         (partial / "index.json").write_text(
             json.dumps({**index, "arrays": names, "warnings": notes})
         )

@@ -76,7 +76,22 @@ def decode(
     names = (
         np.array([e.image.name for e in entries]) if isinstance(entries[0].image, Path) else None
     )
-    return Dataset(x, labels[0], roles, labels[1], site, sites, patient, coding, names)
+    mixed = _compromises(headers, options)
+    return Dataset(x, labels[0], roles, labels[1], site, sites, patient, coding, names, mixed)
+
+
+def _compromises(headers: Sequence[Header], options: DataOptions) -> dict[str, str]:
+    facts = {
+        "size": ("size", options.size, "Set data.size."),
+        "channels": ("channels", options.channels, "Set data.channels."),
+        "having a window": ("has_window", options.window, "Set data.window."),
+        "their type of pixel": ("kind", None, "Save them all in one type."),
+    }
+    return {
+        difference: remedy
+        for difference, (field, given, remedy) in facts.items()
+        if not given and len({getattr(header, field) for header in headers}) > 1
+    }
 
 
 def _labels(entries: Sequence[Entry], options: DataOptions, origin: str) -> targets.Targets | None:

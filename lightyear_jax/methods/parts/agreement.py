@@ -1,14 +1,14 @@
 """LIGHTYEAR's choice of neighbours."""
 
 from functools import partial
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, refuse_new, warn
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels import alignment
@@ -21,6 +21,8 @@ from lightyear_jax.training import metrics
 
 class AgreementRule(PeerRule):
     """A damped average over the neighbours whose score is at least τ."""
+
+    relies_on_score: ClassVar[bool] = True  # no guard judges the neighbours after it
 
     gamma: float = gamma_option()
     aggregation: Form = form_option()
@@ -60,11 +62,13 @@ class AgreementRule(PeerRule):
             )
         if self.layer is not None:
             model.whole.anatomy.parameters([self.layer])
-        is_blind = self.score == "logits" and self.layer is None and model.frozen
-        if is_blind and model.final_parameters == model.anatomy.parameters():
-            warn(
+        is_blind = self.score == "logits" and self.layer is None and bool(model.frozen)
+        is_blind = is_blind and model.final_parameters == model.anatomy.parameters()
+        if is_blind and self.relies_on_score:
+            other = "method.score = softmax, or " * facts.task.picks_one_class
+            refuse_new(
                 "Only the final layer is shared, which method.score = logits cannot see: every "
-                "neighbour will agree. Use softmax."
+                f"neighbour would agree. Use {other}lightyear_guarded."
             )
         least = self.least_validation(facts.segmentation)
         short = np.flatnonzero(facts.validation_sizes < least)

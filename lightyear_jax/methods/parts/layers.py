@@ -1,7 +1,7 @@
 """The layers that personalised methods keep."""
 
-from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
 
 
@@ -12,14 +12,12 @@ def head(model: Model) -> frozenset[str]:
 
 def batch_norms(model: Model) -> frozenset[str]:
     """The names of the scales, shifts and statistics of the layers with a running variance."""
-    places = {name: name.split("/") for name in trees.named_leaves(model.shapes)}
-    layers = [at[1:-1] for at in places.values() if at[0] != "params" and at[-1] == "var"]
-    if not layers:
+    if not (layers := patterns.batch_norms(model)):
         raise InputError(
             "fedbn keeps BatchNorm layers personal, and the model has none. Choose a model such "
             "as resnet18, or the cnn with model.batch_norm = true."
         )
-    return frozenset(name for name, at in places.items() if at[1:-1] in layers)
+    return frozenset().union(*layers.values())
 
 
 def personal_parameters(model: Model, method: str) -> frozenset[str]:

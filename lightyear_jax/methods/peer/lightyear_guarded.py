@@ -11,6 +11,7 @@ class LightyearGuarded(AgreementRule):
     """LIGHTYEAR, keeping only as many of the accepted neighbours as lower the validation loss."""
 
     copies_a_client = 3
+    relies_on_score = False
 
     def choose(self, gathering: Gathering, scores: Array) -> Array:
         return guarded(gathering, self.damping, super().choose(gathering, scores))

@@ -31,6 +31,7 @@ class LightyearShielded(AgreementRule):
     """
 
     copies_a_client = 4
+    relies_on_score = False
 
     gamma: float = gamma_option(1.0)  # the filter shortens the step already
     strength: float = option(6.0, "how well seen a direction must be, over the mean", gt=0)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from lightyear_jax.core import options, trees
-from lightyear_jax.core.errors import InputError, refusing, warn
+from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import plugins
 from lightyear_jax.methods.rounds.federation import Federation
@@ -112,9 +112,7 @@ class OwnRound(Round[Callable[[], Any]]):
         after = state.advanced(*self._packed(own, federation))
         with refusing("A method's step must return a state of the shapes and types that it got."):
             chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
-        if "bytes_sent" not in (info or {}):
-            warn("The method's info has no bytes_sent, so the run records 0.")
-        return after, cast(Info, {"bytes_sent": 0, **(info or {})})
+        return after, cast(Info, dict(info or {}))
 
     def global_model(self, state: State) -> Variables:
         model = self.rule().global_model(self._unpacked(state))

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from lightyear_jax.core import accounting, trees
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError, refuse_new, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.stages.pipeline import Pipeline
@@ -58,7 +58,7 @@ class PrivateMean(struct.PyTreeNode):
         elif gap:
             warn(f"The run clips and adds noise, but states no epsilon: {gap}.")
         if not gap and privacy.delta * facts.clients >= 1:
-            warn(
+            refuse_new(
                 f"privacy.delta = {privacy.delta:g} would allow one of {facts.clients:,} clients "
                 f"to be exposed outright. Set it well below {1 / facts.clients:.1g}."
             )

@@ -146,6 +146,13 @@ class Round(Method, Generic[R]):
         return self.completed({**common, **self.mean_model(own)}, state)
 
     @property
+    def states_epsilon(self) -> bool:
+        return False
+
+    def without_epsilon(self, reason: str) -> Self:
+        return self
+
+    @property
     def has_global_score(self) -> bool:
         return True
 

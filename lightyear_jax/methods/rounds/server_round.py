@@ -17,7 +17,7 @@ from lightyear_jax.methods.rounds import server_step, tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, State
+from lightyear_jax.methods.rounds.method import Info, Method, State
 from lightyear_jax.methods.rounds.private_mean import PrivateMean
 from lightyear_jax.methods.rounds.round import Parts, Round
 from lightyear_jax.methods.rounds.rule import (
@@ -194,10 +194,25 @@ class ServerRound(Round[ServerRule]):
         return state.advanced(), info
 
     @property
+    def states_epsilon(self) -> bool:
+        return self.privacy is not None and self.privacy.gap is None
+
+    def without_epsilon(self, reason: str) -> Self:
+        return self.replace(privacy=self.privacy and self.privacy.replace(gap=reason))
+
+    @property
     def has_global_score(self) -> bool:
         """Beside an ε, a score must be of what the server could publish."""
         is_whole = trees.count(self.message) == trees.count(self.trainer.model.shapes)
-        return is_whole or self.privacy is None or self.privacy.gap is not None
+        return is_whole or not self.states_epsilon
+
+    def global_model(self, state: State) -> Variables:
+        """Beside an ε, what stays with the clients is NaN in it, as their mean has no noise."""
+        if self.has_global_score:
+            return super().global_model(state)
+        common, own = Method.model_parts(self, state)
+        blank = jax.tree.map(lambda a: jnp.full(a.shape[1:], jnp.nan).astype(a.dtype), own)
+        return self.completed({**common, **blank}, state)
 
     def stored_parts(self, state: State) -> tuple[Variables, Variables]:
         personal = self.rule.personal_model(state.per_client["memory"])

@@ -47,12 +47,10 @@ def read(
                 "Give the [model] options, data.size and data.channels of the run that it is from."
             )
     order = _order(theirs, classes)
-    if not all(name in stored and stored[name].shape == wanted[name].shape for name in head):
-        warn(f"The head in {file} is for {len(theirs)} outputs, so a new one is trained.")
+    fits = all(name in stored and stored[name].shape == wanted[name].shape for name in head)
+    if order is None or not fits:
+        warn(f"The head in {file} is for other outputs than the data's, so a new one is trained.")
         stored, order = {name: array for name, array in stored.items() if name not in head}, None
-    elif order is None:
-        warn(f"The head in {file} is used as it is, though for other classes: {theirs[:5]}.")
-        order = list(range(len(classes)))
     else:
         stored |= {name: _reordered(stored[name], order) for name in head}
     return dict(trees.rebuilt(model.shapes, map(stored.get, wanted))), order

@@ -24,7 +24,7 @@ class Backdoor(Attack):
     measure_name = "attack_success"
     needs_classes = True
 
-    target: int = option(0, "the class that the trigger should give", ge=0)
+    target: targeted.Target = option(0, "the label that the trigger should give; unset: the first")
     patch: int = option(3, "side of the patch, in pixels", ge=1)
     share: float = option(0.5, "share of each batch that gets the trigger", gt=0, le=1)
     trigger: Literal["patch", "blend"] = option(
@@ -47,7 +47,6 @@ class Backdoor(Attack):
         return {"patch", "position"} if self.trigger == "blend" else set()
 
     def check(self, network: Model) -> None:
-        targeted.check(self.target, network)
         if network.takes_tokens:
             raise InputError("The data is tokens, and a backdoor draws on pixels. Choose another.")
         if self.trigger == "blend":
@@ -63,7 +62,7 @@ class Backdoor(Attack):
 
     def poison(self, x: Array, y: Array, classes: int) -> tuple[Array, Array]:
         chosen = jnp.diff(jnp.floor(jnp.arange(len(x) + 1) * self.share)) > 0
-        return trees.where(chosen, (self._triggered(x), self.target + 0 * y), (x, y))  # type: ignore[no-any-return]
+        return trees.where(chosen, (self._triggered(x), jnp.full_like(y, int(self.target))), (x, y))  # type: ignore[no-any-return]
 
     def measure(self, predict: Predict, samples: Samples) -> Array:
         """How often the trigger turns another class into the target."""

@@ -22,10 +22,9 @@ class ClassDrop(Attack):
     needs_classes = True
     reads_updates = False
 
-    target: int = option(0, "the class to suppress", ge=0)
+    target: targeted.Target = option(0, "the label to suppress; unset: the first")
 
     def check(self, network: Model) -> None:
-        targeted.check(self.target, network)
         _bias(network)
 
     def forge(self, attacker: Attacker) -> Tree:

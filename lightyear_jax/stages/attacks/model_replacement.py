@@ -12,6 +12,7 @@ from lightyear_jax.core.trees import Tree
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.stages import Attack, Attacker, Messages, option
 from lightyear_jax.stages.attacks.backdoor import Backdoor, Position
+from lightyear_jax.stages.attacks.targeted import Target
 from lightyear_jax.training.metrics import Predict
 
 
@@ -23,7 +24,7 @@ class ModelReplacement(Attack):
     scale: float | None = option(
         None, "factor that the attackers share; unset: the number of senders", traced=True, gt=0
     )
-    target: int = same_as(Backdoor, "target")
+    target: Target = same_as(Backdoor, "target")
     patch: int = same_as(Backdoor, "patch")
     share: float = same_as(Backdoor, "share")
     trigger: Literal["patch", "blend"] = same_as(Backdoor, "trigger")

@@ -4,17 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.compute.samples import Samples
-from lightyear_jax.core.errors import InputError
-from lightyear_jax.models.adapter import Model
 from lightyear_jax.training.metrics import Predict
 
-
-def check(target: int, network: Model) -> None:
-    if target >= network.classes:
-        raise InputError(f"attack.target = {target} is no class. Give 0 to {network.classes - 1}.")
+Target = int | str
+"""A label, until the config is settled. Then it is the place of that label's logit."""
 
 
-def rate(predict: Predict, samples: Samples, target: int, members: bool) -> Array:
+def rate(predict: Predict, samples: Samples, target: Target, members: bool) -> Array:
     """The share of the target class's members, or of its non-members, predicted as the target."""
 
     def tally(x: Array, y: Array) -> Array:
