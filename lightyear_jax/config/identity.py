@@ -14,14 +14,12 @@ import numpy as np
 
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
-from lightyear_jax.core import options
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.models.weights import published
 from lightyear_jax.network.topology import TOPOLOGIES
-from lightyear_jax.stages.attacks.catalogue import ATTACKS
 
 _MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details", "eval.cases")
 _READING = [  # the data's digest has their effect
@@ -43,8 +41,6 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
         identity["data.classes"] = config.data.classes
     sites = [dataset.sites[site] for site in dataset.client_sites]
     identity |= of_names(dataset.classes, sites, dataset.coding)
-    if config.attack.name in ATTACKS and "attack.target" in identity:  # a class has several names
-        identity["attack.target"] = options.values_of(config.attack.part)["target"]
     if external:
         identity["data.validation_source"] = f"data {external.digest[:16]}"
     own: dict[str, list[str]] = {}

@@ -53,8 +53,7 @@ def _aimed(config: Config, dataset: Dataset) -> Config:
     place = 0
     if "attack.target" in config.given:
         place = labels.place_of(attack.options["target"], dataset, "attack.target")
-    label = dataset.classes[place]
-    options = attack.options | {"target": int(label) if label.isdecimal() else label}
+    options = attack.options | {"target": labels.as_typed(dataset.classes[place])}
     aimed = Choice(attack.head, options, attack.part.replace(target=place))
     return dataclasses.replace(config, attack=aimed)
 

@@ -51,7 +51,7 @@ class Dataset:
       patient: [images] codes. A patient's images stay in one split.
       coding: how files became numbers, as JSON values, so that new files are read alike.
       files: [images] names of the files that they came from.
-      compromises: what its files differ in and were brought to agree on, with how to choose that.
+      compromises: each choice of reading that all samples made together, and how to avoid it.
     """
 
     x: Rows

@@ -32,6 +32,11 @@ def place_of(label: int | str, dataset: Dataset, key: str) -> int:
     raise InputError(f"{key} = {label!r} is no class. Give one of {listed(dataset)}.")
 
 
+def as_typed(label: str) -> int | str:
+    """As a config would have it."""
+    return int(label) if label.isdecimal() else label
+
+
 def listed(dataset: Dataset) -> str:
     return textwrap.shorten(", ".join(dataset.classes), 200, placeholder=" and so on")
 

@@ -53,10 +53,10 @@ def scales(options: DataOptions, dataset: Dataset, known: Scales) -> Scales:
 def check(config: Config, dataset: Dataset, assignment: Assignment) -> None:
     """Refuse data whose shape, or whose reading, would be another without one of the clients."""
     options = config.data
-    for difference, remedy in dataset.compromises.items():
+    for cause, remedy in dataset.compromises.items():
         raise InputError(
-            f"The files differ in {difference}, so one client's could change how the others' are "
-            f"read, {_UNCOVERED}. {remedy}"
+            f"{cause}, so one client's data could change how the others' is read, {_UNCOVERED}. "
+            + remedy
         )
     is_dealt = not isinstance(options.partition, str) or options.partition in PARTITION_NAMES
     if options.holdout and (options.partition == "site" or not is_dealt):

@@ -145,6 +145,7 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
             f"{folder.path} holds no finished run. Run its command again to finish it."
         )
 
+    @for_stored_run()
     def open_weights() -> tuple[Model, Weights]:
         if (tables := folder.config) is None:
             raise InputError(
@@ -158,8 +159,7 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
                 f"{folder.path} has no checkpoint of its last round. Delete its summary.json and "
                 "run it again, with checkpoint.keep above 0."
             )
-        with for_stored_run():
-            return network, _read_weights(path, network, len(summary["per_client"]))
+        return network, _read_weights(path, network, len(summary["per_client"]))
 
     return Result(summary, metrics, description, open_weights)
 

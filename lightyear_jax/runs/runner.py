@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightyear_jax.config import dotted, loading, parsing
@@ -124,11 +124,7 @@ class _Run:
 
     def finish(self, watch: Watcher) -> Result:
         scores = None
-        is_split = devices.is_one_cpu() and self.experiment.arrays.axis.mesh.size > 1
-        with (
-            stopping.deferred_signals(bool(self.checkpoints)) as signals,
-            watchdog.watching(is_split),
-        ):
+        with stopping.deferred_signals(bool(self.checkpoints)) as signals:
             while not self._is_over():
                 scores = self._advance(watch)
                 signal = devices.largest(max(signals, default=0))
@@ -187,7 +183,8 @@ class _Run:
         periods = (config.eval.every, config.checkpoint.every, config.run.rounds)
         to_pause = min(period - done % period for period in periods if period)
         count = bursts.length(to_pause, self.last_seconds)
-        self.state, results = bursts.run(self.step, self.state, count)
+        with self._watched():
+            self.state, results = bursts.run(self.step, self.state, count)
         for round, (info, seconds) in enumerate(results, done + 1):
             is_due = round % config.eval.every == 0 or round == config.run.rounds
             scores = self._evaluate() if is_due else {}
@@ -203,11 +200,18 @@ class _Run:
         return scores
 
     def _evaluate(self) -> Record:
-        return evaluation.evaluate(self.experiment, self.programs, self.state)
+        with self._watched():
+            return evaluation.evaluate(self.experiment, self.programs, self.state)
+
+    def _watched(self) -> AbstractContextManager[None]:
+        """For work on the devices alone: a slow disk or a paused terminal is no deadlock."""
+        is_split = devices.is_one_cpu() and self.experiment.arrays.axis.mesh.size > 1
+        return watchdog.watching() if is_split else nullcontext()
 
     def _store_details(self, has_global: bool) -> None:
         if details.are_wanted(self.experiment):
-            found = details.of(self.experiment, self.programs, self.state, has_global)
+            with self._watched():
+                found = details.of(self.experiment, self.programs, self.state, has_global)
             if self.folder:
                 self.folder.write_details(*found)
 

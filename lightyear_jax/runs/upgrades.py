@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightyear_jax.config import identity as identities
+from lightyear_jax.data import labels
 
 Record = dict[str, Any]
 FORMAT_VERSION = 2
@@ -28,6 +29,8 @@ def description(stored: Record) -> Record:
         "scales": is_private and (not has_scales or bool(stored.get("target_scale"))),
     }
     names = identities.of_names(stored["classes"], stored.get("sites", ()), coding)
+    if identity.get("attack.name") in ("backdoor", "class_drop", "model_replacement"):
+        names["attack.target"] = labels.as_typed(stored["classes"][identity["attack.target"]])
     return stored | {
         "identity": identity | names,
         "outdated": [fault for fault in OUTDATED if applies[fault]],

@@ -14,12 +14,12 @@ _LEAST_WORK = 0.05  # CPU seconds
 
 
 @contextmanager
-def watching(is_on: bool) -> Iterator[None]:
+def watching() -> Iterator[None]:
     """End the process if no device does any work for long. A deadlocked XLA cannot be unwound."""
     done, caller = threading.Event(), threading.current_thread()
 
     def watch() -> None:
-        work, idle = _work(caller), 0
+        work, idle = -1.0, 0
         while not done.wait(_IDLE_SECONDS / _LOOKS):
             now = _work(caller)
             work, idle = (now, 0) if abs(now - work) > _LEAST_WORK else (work, idle + 1)
@@ -32,8 +32,7 @@ def watching(is_on: bool) -> Iterator[None]:
                 )
                 os._exit(1)
 
-    if is_on:
-        threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:

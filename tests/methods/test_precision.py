@@ -43,6 +43,7 @@ def test_tf32_changes_a_round_only_by_its_rounding(case):
     (found, info), (wanted, exact) = (a_round(settings, model, on) for on in (True, False))
     error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
     assert error < 0.02
-    assert error > 1e-6 or name == "ntk_dfl", "kernels alone keep all bits"
+    if jax.default_backend() == "cpu":
+        assert error > 1e-6 or name == "ntk_dfl", "the imitation acts, but kernels keep all bits"
     for key in info.keys() & {"scores", "weights", "accepted", "best_step"}:
         np.testing.assert_allclose(info[key], exact[key], atol=2e-3, err_msg=key)

@@ -44,6 +44,12 @@ def test_a_schedule_over_the_total_may_still_be_lengthened(tmp_path):
     resumed("balance", tmp_path, "ran as part of 1")
 
 
+def test_a_stored_target_is_named_by_its_label():
+    identity = {"attack.name": "class_drop", "attack.target": 1}
+    stored = {"format_version": 1, "identity": identity, "classes": ["1", "2", "3"]}
+    assert upgrades.description(stored)["identity"]["attack.target"] == 2
+
+
 def test_who_has_no_score_is_read_from_the_list_of_clients():
     line = {"per_client": [None, 0.5, None], "f1_per_client": [1, 1, None]}
     left_out = {"honest_mean": 1, "honest_worst": 1, "all_mean": 2, "f1_all_mean": 1}

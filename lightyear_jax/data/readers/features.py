@@ -48,10 +48,11 @@ def read_csv(path: Path, options: DataOptions) -> Dataset:
         labels = label_columns(sheet.columns, options, path)
         y, classes = targets.of_sheet(labels_in(sheet, labels, options), options, np.inf)
         used = fact_columns(sheet, options, labels)
-        x, coding = of_sheet(
+        x, coding, compromises = of_sheet(
             sheet.only(n for n in sheet.columns if n not in [*labels, *used.values()])
         )
-        return Dataset(x, y, classes=classes, coding=coding, **facts(sheet, used, len(y))._asdict())
+        known = facts(sheet, used, len(y))._asdict()
+        return Dataset(x, y, classes=classes, coding=coding, compromises=compromises, **known)
 
     return cache.cached([path], options.reading, decode)
 
@@ -109,8 +110,9 @@ def facts(sheet: Sheet, used: Mapping[str, str], rows: int, role: Rows | None = 
     return Facts(role, site, sites, patient)
 
 
-def of_sheet(sheet: Sheet) -> tuple[Rows, dict[str, Coding]]:
-    """[rows, 1, 1, features], and their coding. A category becomes a column of flags."""
+def of_sheet(sheet: Sheet) -> tuple[Rows, dict[str, Coding], dict[str, str]]:
+    """[rows, 1, 1, features], their coding, and the compromises. A category becomes flags."""
+    compromises = {}
     coding: dict[str, Sequence[str] | None] = {}
     for header, cells in sheet.columns.items():
         if media.suffix_of(Path(cells[0])) in media.SUFFIXES:
@@ -121,6 +123,10 @@ def of_sheet(sheet: Sheet) -> tuple[Rows, dict[str, Coding]]:
             coding[header] = None
         elif len({cell.casefold() for cell in cells}) <= _MOST_CATEGORIES:
             coding[header] = sorted({cell.casefold() for cell in sheet.filled(header)})
+        else:
+            compromises[f"The column {header} is left out for its many kinds of text"] = (
+                "Remove it."
+            )
     if not coding:
         raise InputError(f"{sheet.origin} has no column of numbers or categories. Add features.")
     if unused := [header or "a nameless one" for header in sheet.columns if header not in coding]:
@@ -128,7 +134,7 @@ def of_sheet(sheet: Sheet) -> tuple[Rows, dict[str, Coding]]:
             f"Columns of {sheet.origin} that are no features, being identifiers, empty, or text of "
             f"over {_MOST_CATEGORIES} kinds: {', '.join(unused)}."
         )
-    return coded(sheet, coding), {"columns": coding}
+    return coded(sheet, coding), {"columns": coding}, compromises
 
 
 def coded(sheet: Sheet, coding: Coding) -> Rows:

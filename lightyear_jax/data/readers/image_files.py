@@ -88,7 +88,7 @@ def _compromises(headers: Sequence[Header], options: DataOptions) -> dict[str, s
         "their type of pixel": ("kind", None, "Save them all in one type."),
     }
     return {
-        difference: remedy
+        f"The files differ in {difference}": remedy
         for difference, (field, given, remedy) in facts.items()
         if not given and len({getattr(header, field) for header in headers}) > 1
     }

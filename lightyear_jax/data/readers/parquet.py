@@ -92,12 +92,12 @@ def _decode(roles: dict[Path, Role], options: DataOptions, source: Path) -> Data
     coding: dict[str, Any]
     if name := next((name for name in _TOKENS if name in values), None):
         x = _tokens(values[name], name, source)
-        coding = tokens.vocabulary_of(x)
+        coding, compromises = tokens.vocabulary_of(x), dict[str, str]()
     else:
         taken = (*labels, *used.values())
         rest = (name for name in sheet.columns if name.partition("[")[0] not in taken)
-        x, coding = features.of_sheet(sheet.only(rest))
-    return Dataset(x, found[0], classes=found[1], coding=coding, **facts)
+        x, coding, compromises = features.of_sheet(sheet.only(rest))
+    return Dataset(x, found[0], classes=found[1], coding=coding, compromises=compromises, **facts)
 
 
 def _columns(
