@@ -106,6 +106,17 @@ class Unstacked(Descent):
         return state.shared["model"]
 
 
+@pytest.mark.end_to_end
+def test_bytes_that_a_method_does_not_count_are_unknown_and_not_zero(lightyear, tmp_path):
+    class Uncounted(Descent):
+        def step(self, key, state, federation):
+            return super().step(key, state, federation)[0], {}
+
+    assert run_tiny({"rounds": 1}, tmp_path, method=Uncounted).metrics[0]["bytes_sent"] is None
+    assert "not counted" in lightyear("report", tmp_path, "--target", 0)[1]
+    assert not list(tmp_path.glob("figures/bytes*"))
+
+
 class Growing(Descent):
     def step(self, key, state, federation):
         return state.advanced(shared={"more": 1.0}), {"bytes_sent": 0}
