@@ -26,7 +26,7 @@ from lightyear_jax.runs import devices, round_bytes
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
-_MOST_GATHERED_BYTES = 2**30  # on all devices together
+_MOST_GATHERED_BYTES = 2**26  # copying more slows a round on a sparse graph
 
 
 class Footprint(NamedTuple):
@@ -94,9 +94,8 @@ def _listed_if_large(method: Round[Any], facts: RunFacts, arrays: ClientArrays) 
 
 def _may_gather(method: Round[Any], axis: ClientAxis, room: int) -> bool:
     """A CPU's devices then wait for each other once a round, and the compile cache can serve it."""
-    count = int(axis.mesh.size)
-    is_small = 0 < method.gathered_bytes <= min(room // 4, _MOST_GATHERED_BYTES // count)
-    return is_small and count > 1 and not axis.lockstep and devices.is_one_cpu()
+    is_small = 0 < method.gathered_bytes <= min(room // 4, _MOST_GATHERED_BYTES)
+    return is_small and axis.mesh.size > 1 and not axis.lockstep and devices.is_one_cpu()
 
 
 def _plan_bytes(
