@@ -19,8 +19,9 @@ def clear(folder: Path) -> None:
 
 
 def write(runs: list[Run], folder: Path) -> None:
-    """A folder a run."""
+    """A folder a run, in place of those of an earlier report."""
     library = extras.library("tensorboardX", "tensorboard", "--tensorboard")
+    clear(folder)
     for index, run in enumerate(runs):
         if not run.lines:
             continue

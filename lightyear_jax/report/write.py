@@ -39,7 +39,6 @@ def report(
         raise InputError("No run has stored its cases. Run it again with eval.cases = true.")
     for stored in {run.folder.path: run.folder for run in runs if run.folder}.values():
         stored.warn_if_outdated()
-    scalars.clear(folder / "tensorboard")
     if tensorboard:
         scalars.write(runs, folder / "tensorboard")
     names = {run.summary["metric"].replace("_", " ") for run in runs if run.summary}
@@ -84,6 +83,8 @@ def report(
         formats.show(table)
     for name in {"scores.csv", "against.csv"} - contents.keys():  # of an earlier report
         (folder / name).unlink(missing_ok=True)
+    if not tensorboard:
+        scalars.clear(folder / "tensorboard")
     for name, content in contents.items():
         files.write_atomically(folder / name, content)
 

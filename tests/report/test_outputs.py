@@ -62,6 +62,7 @@ def test_a_second_sweep_leaves_nothing_of_the_first_report(lightyear, tmp_path):
     file.write_text(SWEEP + 'variants.krum.method.name = "krum"')
     assert lightyear("sweep", file, "--out", out)[0] == 1
     assert lightyear("report", out, "--against", "alone", "--tensorboard")[0] == 0
+    assert lightyear("report", out, "--against", "nobody")[0] == 2, "and it removes nothing"
     first = {path.name for path in out.iterdir()}
     file.write_text(SWEEP + "eval.details = false")
     assert lightyear("sweep", file, "seed=2", "--out", out)[0] == 0
