@@ -39,8 +39,7 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
     identity["data.source"] = f"data {dataset.digest[:16]}"
     if config.data.classes and _has_spare_logit(dataset):  # which the digest does not show
         identity["data.classes"] = config.data.classes
-    sites = [dataset.sites[site] for site in dataset.client_sites]
-    identity |= of_names(dataset.classes, sites, dataset.coding)
+    identity |= of_names(dataset.classes, dataset.client_site_names, dataset.coding)
     if external:
         identity["data.validation_source"] = f"data {external.digest[:16]}"
     own: dict[str, list[str]] = {}

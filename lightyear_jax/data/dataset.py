@@ -95,6 +95,10 @@ class Dataset:
             return []
         return np.unique(self.site[self.role == Role.TRAIN]).tolist()  # type: ignore[no-any-return]
 
+    @property
+    def client_site_names(self) -> list[str]:
+        return [self.sites[site] for site in self.client_sites]
+
     @cached_property
     def strata(self) -> Rows:
         """What partitions skew by: the (rarest) label, or a quartile of foreground or target."""

@@ -68,7 +68,7 @@ def assign(dataset: Dataset, options: DataOptions, seed: int, apart: bool = Fals
         parts = _parts(dataset, rows, options.split, patient_roles)
         if not len(parts[Role.TRAIN]):
             name = (
-                f" (site {dataset.sites[dataset.client_sites[client]]})"
+                f" (site {dataset.client_site_names[client]})"
                 if options.partition == "site"
                 else ""
             )

@@ -41,6 +41,8 @@ def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -
     mean = (shares * means).sum(0)
     std = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(0))
     measured = np.array([mean, np.where(std > 0, std, 1)])
+    if options.mean is None and options.std is None:
+        return measured[0].astype(np.float32), measured[1].astype(np.float32)
     white = 1 if are_raw(options) else pixels.white(x) or 1
     centre, spread = chosen(measured, options, white)
     offset, ratio = np.mean((mean - centre) / spread), np.mean(measured[1] / spread)

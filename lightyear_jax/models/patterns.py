@@ -42,7 +42,7 @@ def divided(
     if not (frozen or personal or rank or kept_by_rule):
         return base
     fixed = _frozen(base, frozen)
-    if norms := _frozen_norms(base, frozen) if fixes_norms else {}:
+    if norms := _frozen_norms(base, frozen, fixed) if fixes_norms else {}:
         base, fixed = base.with_fixed_norms(frozenset(norms)), fixed.union(*norms.values())
     model = adapted(base, frozen, rank)
     own = matching(personal, trees.named_leaves(model.shapes), "model.personal")
@@ -85,12 +85,12 @@ def _frozen(model: Model, patterns: Patterns) -> Names:
     return frozenset(filter(_is_parameter, leaves))
 
 
-def _frozen_norms(model: Model, patterns: Patterns) -> dict[str, Names]:
+def _frozen_norms(model: Model, patterns: Patterns, fixed: Names) -> dict[str, Names]:
     """The statistics of each frozen BatchNorm layer, by its path.
 
-    They are frozen with all of their layer's parameters, unless a pattern fits them and decides.
+    They are frozen if all of the layer's parameters are `fixed`, unless a pattern decides for them.
     """
-    fixed, found = _frozen(model, patterns), {}
+    found = {}
     for layer, leaves in batch_norms(model).items():
         parameters = frozenset(filter(_is_parameter, leaves))
         statistics, is_frozen = leaves - parameters, bool(parameters) and parameters <= fixed

@@ -83,9 +83,8 @@ def mean_and_spread(numbers: list[float], show: Callable[[float], str]) -> str:
 
 def score_cell(group: Group, metric: str, best: bool) -> str:
     show = writer(group.is_fraction(metric))
-    cell = _cell(group, values(group, metric, best), show, "without a score")
-    count = group.left_out(metric, best)
-    return f"{cell[:-1]}; {'up to ' * (len(group.done) > 1)}{unscored(count)})" if count else cell
+    left_out = group.left_out(metric, best)
+    return _cell(group, values(group, metric, best), show, "without a score", left_out)
 
 
 def unscored(clients: int) -> str:
@@ -104,10 +103,18 @@ def tuned_cell(group: Group) -> str:
     return ", ".join(f"{key} = {text(value)}" for key, value in group.tuned.items()) or "–"
 
 
-def _cell(group: Group, numbers: list[float], show: Callable[[float], str], lacking: str) -> str:
+def _cell(
+    group: Group,
+    numbers: list[float],
+    show: Callable[[float], str],
+    lacking: str,
+    left_out: int = 0,
+) -> str:
     counts = {status: group.statuses[status] for status in PROBLEMS}
     counts |= {lacking: len(group.done) - len(numbers), "tuning runs missing": group.untried}
     notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     if not numbers:
         return notes
-    return f"{mean_and_spread(numbers, show)} ({len(numbers)}{notes and f'; {notes}'})"
+    clients = "up to " * (len(group.done) > 1) + unscored(left_out) if left_out else ""
+    facts = filter(None, [str(len(numbers)), notes, clients])
+    return f"{mean_and_spread(numbers, show)} ({'; '.join(facts)})"

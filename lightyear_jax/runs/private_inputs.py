@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lightyear_jax.config.dotted import PARTITION_NAMES
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import pixels, statistics
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.partitions import PARTITIONS
 from lightyear_jax.data.splits import Assignment
 from lightyear_jax.data.statistics import Scales
 
@@ -58,8 +58,8 @@ def check(config: Config, dataset: Dataset, assignment: Assignment) -> None:
             f"{cause}, so one client's data could change how the others' is read, {_UNCOVERED}. "
             + remedy
         )
-    is_dealt = not isinstance(options.partition, str) or options.partition in PARTITION_NAMES
-    if options.holdout and (options.partition == "site" or not is_dealt):
+    is_dealt = not isinstance(options.partition, str) or options.partition in PARTITIONS
+    if options.holdout and not is_dealt:
         raise InputError(
             f"data.holdout is drawn from all clients' samples at once, {_UNCOVERED}. Unset it."
         )

@@ -41,7 +41,7 @@ def description(experiment: Experiment) -> Record:
         "identity": experiment.loaded.identity,
         "code": experiment.loaded.code,
         "classes": list(dataset.classes),
-        "sites": [dataset.sites[site] for site in dataset.client_sites],
+        "sites": dataset.client_site_names,
         "image": list(dataset.x.shape[1:]),
         "projection": experiment.config.traits.input_projection,
         "white": white_in(dataset),
