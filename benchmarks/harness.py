@@ -119,7 +119,7 @@ def _serve(function: str, arguments: str) -> None:
     names = {task: list(ways) for task, ways in trials.items()}
     print(json.dumps({**figures, "trials": names}), flush=True)
     for task, way in map(json.loads, sys.stdin):
-        print(trials[task][way](), flush=True)
+        print(json.dumps(trials[task][way]()), flush=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(peak * (1 if sys.platform == "darwin" else 1024), flush=True)
 

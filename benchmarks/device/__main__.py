@@ -6,26 +6,37 @@ import math
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.device.cases import CASES, TIMED
-from benchmarks.harness import CORES, TORCH, Figures, measure
+from benchmarks.device.table import Table
+from benchmarks.harness import CORES, TORCH, Worker, measure
 
 MOST_PROCESSES = 16  # they share the device's memory
-TOLERANCE, PEER_TOLERANCE = 0.02, 0.08
-"""Shares of the update's norm. Adam, ReLU and an adaptive solver magnify rounding this much."""
-COLUMNS = [
-    *("Round", "Off the CPU's by", "Compile (s)", "Seconds (chunk), the default first"),
-    *("PyTorch loop (s)", "PyTorch vmap (s)", "The default's speed over the better"),
-]
+Rounds = dict[tuple[str, int | None], Worker]
+"""By case and `compute.chunk`, a process that has compiled the round and waits to be timed."""
+on_cpu = partial(measure, environment={"JAX_PLATFORMS": "cpu"})
+
+
+@contextmanager
+def noting_failure(table: Table, name: str, column: str) -> Iterator[None]:
+    """One round's crash should not cost the others their figures."""
+    try:
+        yield
+    except SystemExit:
+        table.failure(name, column)
 
 
 def difference(folder: Path, index: int) -> float:
     """Between the device's first round and the CPU's, as a share of the update's norm."""
+    on_cpu("device.ours.result", folder, "cpu", index)
+    measure("device.ours.result", folder, "accelerator", index)
     cpu, device = (np.load(folder / f"{index}-{path}.npz") for path in ("cpu", "accelerator"))
     names = [name for name in cpu if name.startswith("after")]
     error = (np.linalg.norm(cpu[name] - device[name]) for name in names)
@@ -33,66 +44,65 @@ def difference(folder: Path, index: int) -> float:
     return math.hypot(*error) / math.hypot(*update)
 
 
-def agreement(off: float) -> str:
-    return f"{off:.1e}" + ("" if off <= TOLERANCE else " **differs**")
+def prepare(table: Table, folder: Path, small: bool) -> Rounds:
+    """All that is not timed, side by side."""
+    rounds: Rounds = {}
 
+    def compare(index: int, name: str) -> None:
+        with noting_failure(table, name, "off"):
+            table.agreement(name, difference(folder, index))
 
-def speeds(compiling: float, ours: list[Figures], peers: dict[str, Figures]) -> list[str]:
-    def peer(way: str) -> str:
-        if way not in peers:
-            return ""
-        is_same = peers[way]["difference"] <= PEER_TOLERANCE
-        return f"{peers[way]['steady']:.3g}" + ("" if is_same else " **differs**")
+    def compile_round(name: str, chunk: int | None) -> None:
+        with noting_failure(table, name, "ours"):
+            worker = Worker("device.ours.compiled", name, small, chunk)
+            assert worker.figures
+            rounds[name, chunk] = worker
 
-    default, theirs = ours[0]["steady"], [one["steady"] for one in peers.values()]
-    times = ", ".join(f"{one['steady']:.3g} ({one['chunk']})" for one in ours)
-    speed = f"{min(theirs) / default:.3g}" if theirs else ""
-    return [f"{compiling:.0f}", times, peer("loop"), peer("vmap"), speed]
-
-
-def prepare(folder: Path, small: bool) -> dict[str, float]:
-    """All that is not timed, side by side. It returns each default round's seconds to compile."""
-    on_cpu = partial(measure, environment={"JAX_PLATFORMS": "cpu"})
     with ThreadPoolExecutor(min(CORES, MOST_PROCESSES)) as pool:
-        compiled = {
-            (name, chunk): pool.submit(measure, "device.ours.compiled", name, small, chunk)
+        jobs = [pool.submit(compare, *case) for case in enumerate(CASES)]
+        jobs += [pool.submit(on_cpu, "device.ours.export", folder, size) for size in {True, small}]
+        jobs += [
+            pool.submit(compile_round, name, chunk)
             for name, case in reversed(TIMED.items())  # the slowest first
             for chunk in case.chunks_to_try(small)
-        }
-        jobs = [pool.submit(on_cpu, "device.ours.export", folder, size) for size in {True, small}]
-        jobs += [
-            pool.submit(run, "device.ours.result", folder, path, index)
-            for path, run in {"accelerator": measure, "cpu": on_cpu}.items()
-            for index in range(len(CASES))
         ]
-    for job in [*jobs, *compiled.values()]:
+    for job in jobs:
         job.result()
-    return {name: compiled[name, None].result()["compile"] for name in TIMED}
+    return rounds
 
 
-def check(folder: Path, small: bool) -> str:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
+def time_ours(table: Table, rounds: Rounds, name: str, chunk: int | None) -> None:
+    if worker := rounds.get((name, chunk)):
+        with noting_failure(table, name, "ours"):
+            seconds, figures = worker.time("round", "ours"), worker.finish()
+            table.ours(name, seconds, figures["chunk"], figures["compile"])
+
+
+def time_peer(table: Table, peer: Worker) -> None:
+    for name, ways in peer.figures["differences"].items():
+        for way, off in ways.items():
+            if seconds := peer.time(name, way):
+                table.peer(name, way, seconds, off)
+    peer.finish()
+
+
+def check(folder: Path, file: Path, small: bool) -> Table:
+    """The most valuable figures come first: agreement, the defaults' times, and then PyTorch's."""
     device = measure("device.ours.device")
     small = small or device["platform"] == "cpu"
-    compiling = prepare(folder, small)
-    peers: Figures = {"cases": {}}
+    sizes = "cut down" if small else "at full size"
+    table = Table(file, f"{device['device']}, with JAX {device['jax']}. The rounds are {sizes}.")
+    rounds = prepare(table, folder, small)
+    for name in TIMED:
+        time_ours(table, rounds, name, None)
     if TORCH.exists() or importlib.util.find_spec("torch"):
         python = TORCH if TORCH.exists() else sys.executable
         arguments = (folder, device["platform"], small)
-        peers = measure("device.torch_rounds.timings", *arguments, python=python)
-    ours = measure("device.ours.timings", small)["cases"]
-    rows = []
-    for index, name in enumerate(CASES):
-        cells = [name, agreement(difference(folder, index))]
-        if name in TIMED:
-            cells += speeds(compiling[name], ours[name], peers["cases"].get(name, {}))
-        rows.append(cells + [""] * (len(COLUMNS) - len(cells)))
-    has_peer = any(peers["cases"].values())
-    peer = f"PyTorch {peers['torch']}" if has_peer else "no PyTorch that can use it"
-    sizes = "cut down" if small else "at full size"
-    title = f"{device['device']}, with JAX {device['jax']} and {peer}. The rounds are {sizes}."
-    table = [f"| {' | '.join(cells)} |" for cells in [COLUMNS, ["---"] * len(COLUMNS), *rows]]
-    return "\n".join([title, "", *table, ""])
+        time_peer(table, Worker("device.torch_rounds.prepared", *arguments, python=python))
+    for name, case in TIMED.items():
+        for chunk in case.chunks_to_try(small)[1:]:
+            time_ours(table, rounds, name, chunk)
+    return table
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
@@ -101,8 +111,6 @@ parser.add_argument("--out", type=Path, default=Path("out/check-device.md"), hel
 arguments = parser.parse_args()
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 with tempfile.TemporaryDirectory() as scratch:
-    text = check(Path(scratch), arguments.small)
-arguments.out.parent.mkdir(parents=True, exist_ok=True)
-arguments.out.write_text(text)
-print(text)
-sys.exit("Some results differ: see the table." if "**differs**" in text else 0)
+    result = check(Path(scratch), arguments.out, arguments.small)
+print(result)
+sys.exit(0 if result.passes else "Some rounds fail or differ: see the table.")

@@ -56,23 +56,11 @@ def export(folder: str, small: bool) -> Figures:
 
 
 def compiled(name: str, small: bool, chunk: int | None) -> Figures:
-    """Leave a round in the compile cache, for `timings`."""
-    programs = _programs(TIMED[name].sized(small) | {"compute.chunk": chunk})
-    return {"compile": seconds(programs.stepper, programs.init())[0]}
-
-
-def timings(small: bool) -> Figures:
-    found = {
-        name: [_timed(name, small, chunk) for chunk in case.chunks_to_try(small)]
-        for name, case in TIMED.items()
-    }
-    return {"cases": found}
-
-
-def _timed(name: str, small: bool, chunk: int | None) -> Figures:
+    """A round that is ready to be timed."""
     case = TIMED[name]
     programs = _programs(case.sized(small) | {"compute.chunk": chunk})
-    rounds, step = 1 if small else case.rounds, programs.stepper(programs.init())
+    compiling, step = seconds(programs.stepper, programs.init())
+    rounds = 1 if small else case.rounds
 
     def whole_run() -> None:
         state = programs.init()
@@ -81,8 +69,9 @@ def _timed(name: str, small: bool, chunk: int | None) -> Figures:
         jax.block_until_ready(state)
 
     cohort = case.sized(small).get("method.clients_per_round", programs.method.clients)
-    width = min(cohort, programs.federation.axis.chunk)
-    return {"chunk": width, "steady": steady(whole_run) / rounds}
+    trials = {"round": {"ours": lambda: steady(whole_run, 1) / rounds}}
+    chunk = min(cohort, programs.federation.axis.chunk)
+    return {"compile": compiling, "chunk": chunk, "trials": trials}
 
 
 def _programs(settings: Settings) -> Programs:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from benchmarks import torch_models
 from benchmarks.device.cases import TIMED, Settings
+from benchmarks.device.table import WAYS
 from benchmarks.harness import Figures, steady
 
 Weights = dict[str, Tensor]
@@ -177,29 +178,35 @@ def _difference(round: Round, file: Path) -> float:
     def distance(others: Weights) -> float:
         return math.hypot(*((w - others[name].cpu()).norm() for name, w in ours.items()))
 
-    return distance(theirs) / distance(before)
+    return float(distance(theirs) / distance(before))
 
 
-def timings(folder: str, platform: str, small: bool) -> Figures:
-    """For each case and way: the seconds, and how far the small case's result is from ours."""
+def prepared(folder: str, platform: str, small: bool) -> Figures:
+    """For each case and way: how far the small case's result is from ours, and a trial."""
     device = {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(platform)
-    found: dict[str, Any] = {name: {} for name in TIMED}
     torch.backends.cudnn.benchmark = True
-    for index, (name, case) in enumerate(TIMED.items() if device else ()):
-        for way in ("loop", "vmap"):
 
-            def round(small: bool, index: int = index, case: Any = case, way: str = way) -> Round:
-                file = Path(folder) / f"{index}-{'small' if small else 'full'}.npz"
-                return Round(case.twin, case.sized(small), file, device, way == "vmap")
+    def round(index: int, way: str, small: bool) -> Round:
+        case = list(TIMED.values())[index]
+        file = Path(folder) / f"{index}-{'small' if small else 'full'}.npz"
+        return Round(case.twin, case.sized(small), file, device, way == "vmap")
 
-            _allow_tf32(False)
-            difference = _difference(round(True), Path(folder) / f"{index}-cpu.npz")
-            _allow_tf32(True)  # as JAX does
-            try:
-                found[name][way] = {"difference": difference, "steady": steady(round(small), 3)}
-            except torch.OutOfMemoryError:
-                torch.cuda.empty_cache()
-    return {"cases": found, "torch": torch.__version__}
+    def timed(index: int, way: str) -> float | None:
+        _allow_tf32(True)  # as JAX does
+        try:
+            return steady(round(index, way, small), 2)
+        except torch.OutOfMemoryError:
+            return None
+        finally:
+            torch.cuda.empty_cache()
+
+    _allow_tf32(False)
+    differences, trials = {}, {}
+    for index, name in enumerate(TIMED if device else ()):
+        ours = Path(folder) / f"{index}-cpu.npz"
+        differences[name] = {way: _difference(round(index, way, True), ours) for way in WAYS}
+        trials[name] = {way: partial(timed, index, way) for way in WAYS}
+    return {"differences": differences, "trials": trials}
 
 
 def _allow_tf32(allowed: bool) -> None:
