@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks.harness import Figures, seconds, steady, trial
 from lightyear_jax import build
 from lightyear_jax.core import trees
-from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.data import sources
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.kernels import empirical_ntk, evolve
 from lightyear_jax.models.zoo.cnn import CNN
 from lightyear_jax.models.zoo.mlp import MLP
@@ -20,7 +21,7 @@ MODELS = {"mlp": MLP(10, 100), "cnn": CNN(10, (8, 16), 32), "resnet": ResNet18(1
 
 
 def _problem(model: str, samples: int) -> tuple[Any, jax.Array, jax.Array]:
-    dataset = fashion_mnist.mini()
+    dataset = sources.load("fashion_mnist_mini", DataOptions())
     x = np.float32((dataset.x[:samples] / 255 - 0.2860) / 0.3530)
     if model == "resnet":
         x = np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)], "reflect").repeat(3, axis=3)

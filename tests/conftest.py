@@ -33,6 +33,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and subprocesses inherit 
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
         LIGHTYEAR_CACHE=str(_scratch / "cache"),
         LIGHTYEAR_FASHION_MNIST_URL=(_scratch / "no-downloads").as_uri(),
+        LIGHTYEAR_FEMNIST_URL=str(_scratch / "no-downloads"),
+        LIGHTYEAR_MEDMNIST_URL=str(_scratch / "no-downloads"),
         TFDS_DATA_DIR=str(_scratch / "tfds"),
         NO_GCE_CHECK="true",
     )
@@ -44,7 +46,7 @@ import tomli_w
 from hypothesis import settings
 
 from lightyear_jax import InputError, cli
-from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.data.readers import ready_made
 from tests.helpers import ROOT, TINY, small_images
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -111,7 +113,7 @@ def torch_python():
 
 @pytest.fixture
 def full_fashion_mnist():
-    if not fashion_mnist.DEBIAN.is_dir():
+    if not ready_made.DEBIAN.is_dir():
         pytest.skip("Debian's dataset-fashion-mnist is not installed")
 
 

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 
 from lightyear_jax import run
-from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.data import sources
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.runs import compiled
 
 ROOT = Path(__file__).parent.parent
@@ -51,7 +52,7 @@ def slow_but(quick, cases):
 @functools.cache
 def small_images():
     """1,000 training and 300 test images of Fashion-MNIST, at 7×7."""
-    dataset = fashion_mnist.mini()
+    dataset = sources.load("fashion_mnist_mini", DataOptions())
     x = dataset.x.reshape(-1, 7, 4, 7, 4).mean((2, 4)).round().astype(np.uint8)
     y = dataset.y
     return {"x": x[:1000], "y": y[:1000], "x_test": x[8000:8300], "y_test": y[8000:8300]}

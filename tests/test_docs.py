@@ -89,7 +89,7 @@ def test_the_tiny_imagenet_recipe():
     runpy.run_path("tiny_imagenet.py")
     dataset = load(root)
     assert values(dataset) == pytest.approx([0, 100, 200], abs=1)
-    assert (dataset.y.tolist(), dataset.role.tolist()) == ([0, 1, 1], [0, 0, 2])
+    assert (dataset.y.tolist(), dataset.subset.tolist()) == ([0, 1, 1], [0, 0, 2])
 
 
 def test_the_ultrasound_recipe():

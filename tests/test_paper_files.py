@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 
 from lightyear_jax.config import grid, loading, parsing
-from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.data import sources
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.runs import runner
 from lightyear_jax.runs.experiment import prepare
 from tests.data.files import idx_bytes, save
 from tests.helpers import ROOT, discs
 
 pytestmark = pytest.mark.slow
-X, Y = fashion_mnist.mini().x[:3000, ..., 0], fashion_mnist.mini().y[:3000]
+X, Y = (
+    sources.load("fashion_mnist_mini", DataOptions()).x[:3000, ..., 0],
+    sources.load("fashion_mnist_mini", DataOptions()).y[:3000],
+)
 
 
 def coloured(row):

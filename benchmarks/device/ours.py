@@ -11,7 +11,8 @@ from benchmarks.harness import Figures, seconds, steady
 from benchmarks.rounds import batch_orders
 from lightyear_jax import build
 from lightyear_jax.core import trees
-from lightyear_jax.data.readers import fashion_mnist
+from lightyear_jax.data import sources
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.methods.rounds.turn import sample_cohort
 from lightyear_jax.runs.compiled import Programs
 
@@ -82,7 +83,7 @@ def _programs(settings: Settings) -> Programs:
 
 def _images(count: int, side: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
     """The bundled images, repeated at other shifts until there are enough."""
-    dataset, margin = fashion_mnist.mini(), (side // 2 - 14,) * 2
+    dataset, margin = sources.load("fashion_mnist_mini", DataOptions()), (side // 2 - 14,) * 2
     x = np.pad(dataset.x[:count], [(0, 0), margin, margin, (0, 0)]).repeat(channels, axis=3)
     shifts = [np.roll(x, divmod(n, 3), (1, 2)) for n in range(-(-count // len(x)))]
     return np.concatenate(shifts)[:count], np.resize(dataset.y[:count], count)

@@ -15,7 +15,14 @@ from lightyear_jax.runs.experiment import Experiment, prepare
 from lightyear_jax.runs.folder import Record
 from lightyear_jax.runs.placement import Footprint
 
-_HEADLINES = ("honest_mean", "honest_worst", "global", "attack_success", "target_recall")
+_HEADLINES = (
+    "honest_mean",
+    "honest_worst",
+    "global",
+    "held_out_mean",
+    "attack_success",
+    "target_recall",
+)
 
 
 def run(file: str | None, overrides: list[str], out: Path) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import textwrap
 from collections.abc import Mapping
 
 from lightyear_jax.config import parsing
@@ -26,9 +27,14 @@ def show(topic: str | None) -> int:
                 print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
                 _print_options(cls, f"{section}.", _defaults(cls))
     if topic in (None, "data"):
-        print(f"\nData (data.source)\n  {', '.join(NAMED)}, tfds:NAME, an .npz, a CSV manifest,")
-        print("  a CSV of features, LEAF JSON, Parquet, or a folder: of IDX or Parquet files, of")
-        print("  images by class, or of images and masks. Images may be DICOM or NIfTI.")
+        names = ", ".join(name for name in NAMED if not name[-1].isdigit())
+        text = (
+            f"{names}; MedMNIST's larger sizes, such as bloodmnist_64; tfds:NAME; an .npz; a CSV "
+            "file or a spreadsheet, of images or of features; LEAF JSON; Parquet; or a folder: of "
+            "IDX or Parquet files, of images by class, or of images and masks. Images may be "
+            "DICOM or NIfTI."
+        )
+        print("\nData (data.source)", *textwrap.wrap(text, 96), sep="\n  ")
     if topic in (None, "options"):
         print("\nOptions, with their defaults")
         for section, cls in [("", RunOptions), *parsing.SECTIONS.items()]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data import leaks
+from lightyear_jax.data.dataset import Dataset, Rows, Subset
+from lightyear_jax.data.readers import ready_made
 from lightyear_jax.report import formats
 from lightyear_jax.report.tables import Table
 from lightyear_jax.runs.experiment import Experiment
@@ -15,19 +17,21 @@ _MOST_ROWS = 25
 
 def show(experiment: Experiment) -> None:
     dataset, assignment = experiment.loaded.dataset, experiment.arrays.assignment
-    splits = {role.name.lower(): np.concatenate(assignment.splits[role]) for role in Role}
-    used = np.concatenate(list(splits.values()))
-    further = {"shared validation": assignment.holdout, "global test": dataset.rows(Role.TEST)}
+    splits = {subset.name.lower(): np.concatenate(assignment.splits[subset]) for subset in Subset}
+    further = {"shared validation": assignment.holdout, "global test": dataset.global_test}
     splits |= {name: rows for name, rows in further.items() if len(rows)}
     print(f"Task: {dataset.task}, scored by {experiment.config.eval.metric}.")
     print(f"Inputs: {', '.join(_inputs(dataset))}.")
-    if idle := len(np.setdiff1d(dataset.rows(Role.TRAIN), np.append(used, assignment.holdout))):
-        print(f"No client holds {idle:,} of the source's training samples.")
+    if (source := experiment.config.data.source) in ready_made.FILES:
+        print(f"Credit: {ready_made.credit(source)}.")
+    print(f"Roles: {'; '.join(_roles(dataset))}.")
+    if idle := len(dataset.y) - len(np.unique(np.concatenate(list(splits.values())))):
+        print(f"No client holds, and nothing is scored on, {idle:,} of the source's samples.")
+    if shared := leaks.at_several_sites(dataset):
+        print(f"{shared[0]}, and each stays in one split. {shared[1]}")
     formats.show(_classes(dataset, splits))
-    if dataset.site is not None:
-        site, count = dataset.site, len(dataset.sites)
-        columns = [np.bincount(site[rows] + 1, minlength=count + 1)[1:] for rows in splits.values()]
-        formats.show(_counts(f"Samples at {count:,} sites", "site", dataset.sites, splits, columns))
+    for table in _sites(dataset, splits) if dataset.site is not None else ():
+        formats.show(table)
 
 
 def _inputs(dataset: Dataset) -> Iterator[str]:
@@ -40,13 +44,38 @@ def _inputs(dataset: Dataset) -> Iterator[str]:
     else:
         yield f"{count} {dataset.inputs} of {'×'.join(map(str, sides))}"
         yield f"{last} channel{'s' * (last > 1)} of {dataset.x.dtype}"
-    if names := list(coding.get("columns", ())):
-        yield f"from the columns {', '.join(names[:_MOST_ROWS])}{'…' * (len(names) > _MOST_ROWS)}"
+    if channels := coding.get("channels"):
+        yield f"called {' and '.join(channels)}"
+    if spacing := coding.get("spacing"):
+        yield f"at {'×'.join(map('{:.3g}'.format, spacing))} mm a voxel"
     if window := coding.get("window"):
         words = {"file": "each in its file's window", "none": "in their own units"}
         yield words.get(str(window), f"in the window {window}")
     if dataset.patient is not None:
-        yield f"of {len(np.unique(dataset.patient)):,} patients"
+        unknown = np.count_nonzero(dataset.patient < 0)
+        yield f"of {len(dataset.patients):,} patients" + f" but for {unknown:,}" * bool(unknown)
+
+
+def _roles(dataset: Dataset) -> Iterator[str]:
+    for role in ("input", "label", "site", "patient", "split", "unused"):
+        if names := [header or '""' for header, own in dataset.roles.items() if own == role]:
+            yield f"{role} = {', '.join(names[:_MOST_ROWS])}{', …' * (len(names) > _MOST_ROWS)}"
+
+
+def _sites(dataset: Dataset, splits: dict[str, Rows]) -> Iterator[Table]:
+    assert dataset.site is not None
+    site, count = dataset.site + 1, len(dataset.sites)
+    names = [
+        name + " (held out)" * (at in dataset.held_out) for at, name in enumerate(dataset.sites)
+    ]
+    columns = [np.bincount(site[rows], minlength=count + 1)[1:] for rows in splits.values()]
+    yield _counts(f"Samples at {count:,} sites", "site", names, splits, columns)
+    if (patient := dataset.patient) is not None:
+        known = {name: rows[patient[rows] >= 0] for name, rows in splits.items()}
+        pairs = [np.unique([site[rows], patient[rows]], axis=1) for rows in known.values()]
+        columns = [np.bincount(one[0], minlength=count + 1)[1:] for one in pairs]
+        people = {name: np.unique(patient[rows]) for name, rows in known.items()}
+        yield _counts(f"Patients at {count:,} sites", "site", names, people, columns, "patients")
 
 
 def _classes(dataset: Dataset, splits: dict[str, Rows]) -> Table:
@@ -72,14 +101,21 @@ def _classes(dataset: Dataset, splits: dict[str, Rows]) -> Table:
 
 
 def _counts(
-    title: str, kind: str, names: Sequence[str], splits: dict[str, Rows], columns: list[Rows]
+    title: str,
+    kind: str,
+    names: Sequence[str],
+    splits: dict[str, Rows],
+    columns: list[Rows],
+    of: str = "samples",
 ) -> Table:
     body = [[name, *map("{:,}".format, row)] for name, *row in zip(names, *columns, strict=True)]
-    return _table(title, kind, splits, body)
+    return _table(title, kind, splits, body, of)
 
 
-def _table(title: str, kind: str, splits: dict[str, Rows], body: list[list[str]]) -> Table:
+def _table(
+    title: str, kind: str, splits: dict[str, Rows], body: list[list[str]], of: str = "samples"
+) -> Table:
     if len(body) > _MOST_ROWS:
         body = [*body[: _MOST_ROWS - 1], [f"and {len(body) - _MOST_ROWS + 1:,} more"]]
-    total = ["(all samples)", *(f"{len(rows):,}" for rows in splits.values())]
+    total = [f"(all {of})", *(f"{len(rows):,}" for rows in splits.values())]
     return Table(f"{title}, by split.", [kind, *splits], [*body, total], 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
+from lightyear_jax.data.sources import NAMED
 from lightyear_jax.host.tables import as_csv
 from lightyear_jax.runs import compile_cache, exporting
 from lightyear_jax.runs.folder import client_names
@@ -18,7 +19,7 @@ def predict(folder: Path, inputs: list[Path], client: str | None, out: Path | No
     result = load(folder)
     chosen, whose = _model(result, client)
     for path in inputs:
-        if not path.exists():
+        if not (path.exists() or str(path) in NAMED or str(path).startswith("tfds:")):
             raise InputError(f"There is no file or folder {path}. Correct the path.")
     if result._task is Task.SEGMENTATION:
         if out is None or out.suffix.lower() == ".csv":

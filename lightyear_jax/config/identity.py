@@ -15,6 +15,7 @@ import numpy as np
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.data.dataset import Dataset
+from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.models.catalogue import is_module
@@ -24,7 +25,7 @@ from lightyear_jax.network.topology import TOPOLOGIES
 _MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details", "eval.cases")
 _READING = [  # the data's digest has their effect
     *(f"data.{key}" for key in ("classes", "ignore", "axes", "task", "tokens", "window")),
-    *(f"data.{fact}_column" for fact in ("label", "site", "patient")),
+    *(f"data.{key}" for key in ("levels", "spacing", *DataOptions.COLUMN_KEYS)),
 ]
 
 
@@ -70,6 +71,8 @@ def of_names(classes: Sequence[str], sites: Sequence[str], coding: Mapping[str, 
         return f"{textwrap.shorten(', '.join(names), 60)} ({digest})"
 
     columns = [f"{header} {kinds or ''}" for header, kinds in coding.get("columns", {}).items()]
+    if list(classes) != ["background", "foreground"]:  # a mask's class is known by its value
+        classes = coding.get("mask_values", classes)
     named = {"classes": classes, "sites": sites, "inputs": columns or coding.get("alphabet", ())}
     return {f"the {kind}": listed(names) for kind, names in named.items() if names}
 

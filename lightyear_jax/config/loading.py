@@ -5,6 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lightyear_jax.config import identity as identities
@@ -71,9 +72,19 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     config.warn_of_ignored()
     external = None
     if data.validation_source and config.traits.needs_shared_validation:
-        own_labels = {} if dataset.segmentation else {"classes": None}  # label_map maps them
-        external = dataset_of(data.validation_source, data.replace(**own_labels))
+        external = dataset_of(data.validation_source, _for_validation(data, dataset))
     return LoadedConfig(config, dataset, external, identities.code(config))
+
+
+def _for_validation(data: DataOptions, dataset: Dataset) -> DataOptions:
+    """Without what concerns the first source alone, and on the grid of its volumes."""
+    changes: dict[str, Any] = {"hold_out_sites": None}
+    changes |= {} if dataset.segmentation else {"classes": None}  # label_map maps them
+    if Path(data.source).suffix != Path(str(data.validation_source)).suffix:
+        changes |= dict.fromkeys(["ignore_columns", "site_column", "patient_column", "levels"])
+    if "spacing" in dataset.coding:
+        changes |= {"spacing": tuple(dataset.coding["spacing"]), "size": dataset.x.shape[1:-1]}
+    return data.replace(**changes)
 
 
 def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -84,7 +95,7 @@ def _clients(config: Config, dataset: Dataset) -> dict[str, Any]:
         raise InputError("data.partition = site, but the source has no sites. Choose another.")
     if partition == "site":
         clients, origin = len(dataset.client_sites), "The source's sites"
-        if idle := len(dataset.sites) - clients:
+        if idle := len(dataset.sites) - clients - len(dataset.held_out):
             warn(
                 f"{idle:,} of {len(dataset.sites):,} sites have no training images, so they are no "
                 "clients. Their images only test, or validate, the global model."

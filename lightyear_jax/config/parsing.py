@@ -116,7 +116,7 @@ def stored_model(table: Mapping[str, Any], passed: Any, description: Mapping[str
     _refuse_if_lost("model.name", table["name"])
     model = choices.model(table)
     classes, image = len(description["classes"]), tuple(description["image"])
-    vocabulary = description.get("coding", {}).get("vocabulary")
+    vocabulary = description["coding"].get("vocabulary")
     arguments = with_vocabulary(model.part, model.options, vocabulary)
     base = create(model.part, arguments, classes, image, description["projection"])
     return patterns.adapted(base, model.head.patterns("frozen"), model.head.lora)

@@ -10,7 +10,7 @@ from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import labels
-from lightyear_jax.data.dataset import Dataset, Role
+from lightyear_jax.data.dataset import Dataset, Subset
 from lightyear_jax.models.catalogue import MODELS, READERS
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 
@@ -91,7 +91,7 @@ def _check_weights(weights: tuple[float, ...], dataset: Dataset) -> None:
             f"for each of {labels.listed(dataset)}."
         )
     is_classification = dataset.task is Task.CLASSIFICATION
-    held = np.unique(dataset.y[dataset.rows(Role.TRAIN)]) if is_classification else slice(None)
+    held = np.unique(dataset.y[dataset.rows(Subset.TRAIN)]) if is_classification else slice(None)
     if not np.array(weights)[held].any():
         raise InputError(
             "train.class_weights is 0 for every class that is trained on, so nothing would be "

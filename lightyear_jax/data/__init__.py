@@ -1,1 +1,1 @@
-"""Sources of images, their partition among clients, and the padded client arrays."""
+"""Reading samples in three steps: decode a table, give its columns roles, and preprocess."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lightyear_jax.core.keys import host_rng
-from lightyear_jax.data.dataset import Dataset, Role
+from lightyear_jax.data.dataset import Dataset, Subset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.splits import Assignment
 
@@ -26,7 +26,7 @@ def _likely_largest(dataset: Dataset, options: DataOptions) -> int:
     """A client size that hardly any seed exceeds, so that all seeds share their shapes."""
     if options.samples_per_client or options.partition != "dirichlet":
         return (options.samples_per_client or 0) if "alpha" not in options.unused else 0
-    supply = np.bincount(dataset.strata[dataset.rows(Role.TRAIN)])
+    supply = np.bincount(dataset.strata[dataset.rows(Subset.TRAIN)])
     draws = max(1, min(2000, 2**18 // (options.clients * len(supply))))
     concentration = np.full(options.clients, options.alpha)
     shares = host_rng(0, "capacity").dirichlet(concentration, (draws, len(supply)))

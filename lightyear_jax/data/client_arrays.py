@@ -14,7 +14,7 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Listing, Samples, Split
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import statistics
-from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.splits import Assignment
 from lightyear_jax.data.statistics import Scales
@@ -64,7 +64,7 @@ class ClientArrays:
         local = np.zeros(self.axis.padded(len(hands)), bool)
         for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
             local[shard] = True
-        return statistics.of_channels(self.dataset.x, hands, local[: len(hands)], self.options)
+        return statistics.of_channels(self.dataset, hands, local[: len(hands)], self.options)
 
     @cached_property
     def target_scale(self) -> Rows | None:
@@ -75,13 +75,13 @@ class ClientArrays:
             return self.known.targets.astype(np.float32)
         return statistics.of_targets(self.dataset.y, self.assignment.train)
 
-    def split(self, role: Role) -> Split:
+    def split(self, subset: Subset) -> Split:
         """One split of every client, sharded."""
-        hands, capacity = self.assignment.splits[role], self.capacities[role]
-        (mean, std), size = self.statistics, self.per_client(self.assignment.sizes[role])
-        profile, weights = self.profile(role), None
+        hands, capacity = self.assignment.splits[subset], self.capacities[subset]
+        (mean, std), size = self.statistics, self.per_client(self.assignment.sizes[subset])
+        profile, weights = self.profile(subset), None
         chunk = self.chunk(self.axis.chunk)
-        if self._take_turns(role):
+        if self._take_turns(subset):
             chunk = min(chunk, _MOST_ROWS_IN_TURN)
         if self.class_weights != "none":
             weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)
@@ -110,10 +110,10 @@ class ClientArrays:
             profile=profile,
         )
 
-    def profile(self, role: Role, among: Rows | bool = True) -> Profile | None:
+    def profile(self, subset: Subset, among: Rows | bool = True) -> Profile | None:
         """How to group, in lockstep, the clients that the flags `among` mark."""
-        in_groups = self.axis.lockstep and not self._take_turns(role)
-        return self._grouped(role, among) if in_groups else None
+        in_groups = self.axis.lockstep and not self._take_turns(subset)
+        return self._grouped(subset, among) if in_groups else None
 
     def chunk(self, clients: int) -> int:
         """How many images each of `clients` evaluates at once, where they work side by side."""
@@ -137,14 +137,16 @@ class ClientArrays:
     def _pool(self) -> Samples:
         return self.shared(self.dataset.x, self.dataset.y, self.axis.chunk)
 
-    def _take_turns(self, role: Role) -> bool:
+    def _take_turns(self, subset: Subset) -> bool:
         """Unequal clients, one at a time, need no groups: one loop runs to each one's own size."""
-        return self.axis.lockstep and self.axis.chunk == 1 and len(self._grouped(role).overall) > 1
+        return (
+            self.axis.lockstep and self.axis.chunk == 1 and len(self._grouped(subset).overall) > 1
+        )
 
-    def _grouped(self, role: Role, among: Rows | bool = True) -> Profile:
-        sizes = np.maximum(self.assignment.sizes[role], 1) * among
-        unit = self.batch_size if role == Role.TRAIN else _EVALUATED_TOGETHER
-        return Profile.of(sizes, self.axis.mesh.size, unit, self.capacities[role])
+    def _grouped(self, subset: Subset, among: Rows | bool = True) -> Profile:
+        sizes = np.maximum(self.assignment.sizes[subset], 1) * among
+        unit = self.batch_size if subset == Subset.TRAIN else _EVALUATED_TOGETHER
+        return Profile.of(sizes, self.axis.mesh.size, unit, self.capacities[subset])
 
     def _stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], dtype: Any) -> jax.Array:
         clients = len(self.assignment.train)

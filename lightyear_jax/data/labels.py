@@ -8,7 +8,7 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.data.dataset import Dataset, encode
-from lightyear_jax.data.readers import colours
+from lightyear_jax.data.masks import colours
 
 
 def class_named(name: str, dataset: Dataset) -> str | None:
@@ -16,6 +16,8 @@ def class_named(name: str, dataset: Dataset) -> str | None:
     spellings = [name, *(own for own in dataset.classes if own.casefold() == name.casefold())]
     if dataset.segmentation and name.isdecimal() and int(name) < 2**24:
         spellings += map(colours.name, colours.parse([f"#{int(name):06x}"], "data.label_map"))
+    if name in (values := dataset.coding.get("mask_values", ())) and dataset.segmentation:
+        spellings.append(dataset.classes[values.index(name)])
     return next((one for one in spellings if one in dataset.classes), None)
 
 
@@ -44,7 +46,7 @@ def listed(dataset: Dataset) -> str:
 def in_order(dataset: Dataset, order: Sequence[float | str]) -> Dataset:
     """`dataset`, with exactly the classes, labels or regression targets of `order`."""
     are_names = all(isinstance(name, str) and not name.isdecimal() for name in order)
-    if are_names and not dataset.task.picks_one_class and dataset.classes == _numbered(len(order)):
+    if are_names and not dataset.task.picks_one_class and dataset.classes == numbered(len(order)):
         return dataclasses.replace(dataset, classes=_distinct(order))  # an array's columns
     codes, names = encode([*map(str, order), *dataset.classes])
     wanted, own = codes[: len(order)].tolist(), codes[len(order) :].tolist()
@@ -63,7 +65,8 @@ def in_order(dataset: Dataset, order: Sequence[float | str]) -> Dataset:
     return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))
 
 
-def _numbered(count: int) -> tuple[str, ...]:
+def numbered(count: int) -> tuple[str, ...]:
+    """The names of an array's columns of labels."""
     return ("target",) if count == 1 else tuple(map(str, range(count)))
 
 

@@ -1,6 +1,6 @@
 """The `[data]` table."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.options import Options, option
@@ -11,8 +11,12 @@ MAX_SIDE = 16_384
 
 
 class DataOptions(Options):
+    COLUMN_KEYS: ClassVar = (
+        *("features", "label_column", "site_column", "patient_column", "ignore_columns"),
+    )
+
     source: str = option(
-        "fashion_mnist_mini", "fashion_mnist_mini, fashion_mnist, tfds:NAME, a file or a folder"
+        "fashion_mnist_mini", "a ready-made set's name, tfds:NAME, a file or a folder"
     )
     clients: int = option(8, "clients; sites or a partition file set it", ge=1, le=MAX_CLIENTS)
     partition: str | Own = option(
@@ -27,6 +31,9 @@ class DataOptions(Options):
         (0.5, 0.2, 0.3), "each client's train, validation and test shares", ge=0
     )
     holdout: float = option(0.0, "share (or count) reserved as shared validation data", ge=0)
+    hold_out_sites: tuple[int | str, ...] | None = option(
+        None, "sites that are no clients, and on which every model is scored"
+    )
     validation_source: str | None = option(None, "another source, as shared validation data")
     label_map: dict[str, int | str] | None = option(
         None, "that source's classes, each mapped to one of ours or to 'drop'"
@@ -55,9 +62,20 @@ class DataOptions(Options):
     window: Literal["file", "none"] | tuple[float, float] | None = option(
         None, "a scan's [centre, width] of values; unset: each DICOM file's own, if all have one"
     )
+    bits: int | None = option(None, "how many bits of 16-bit pixels are used", ge=8, le=16)
+    spacing: Literal["none"] | float | tuple[float, float, float] | None = option(
+        None, "volumes' millimetres a voxel, as [depth, height, width]; unset: the median", gt=0
+    )
+    features: tuple[str, ...] | None = option(None, "a table's columns that the model takes")
+    ignore_columns: tuple[str, ...] | None = option(None, "columns, keys or DICOM tags not to use")
+    levels: tuple[Literal["site", "class", "patient", "split", "unused"], ...] | None = option(
+        None, "what each level of folders is, from the top"
+    )
     label_column: str | tuple[str, ...] | None = option(None, "a table's column(s) to predict")
     site_column: str | None = option(None, "a table's column of sites, if its name is unusual")
-    patient_column: str | None = option(None, "a table's column of patients, likewise")
+    patient_column: str | tuple[str, ...] | None = option(
+        None, "a table's column of patients, or several that tell one together"
+    )
     leaf_client: Literal["user", "file"] = option("user", "what a client is in LEAF data")
     mean: float | tuple[float, ...] | None = option(
         None, "pixel mean, on a scale of 0 to 1; unset: the training data's"
@@ -77,16 +95,17 @@ class DataOptions(Options):
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
-        """The headers that are given for the label, the site and the patient."""
-        given = {fact: getattr(self, f"{fact}_column") for fact in ("label", "site", "patient")}
+        """The headers that each of `COLUMN_KEYS` gives."""
+        given = {key: getattr(self, key) for key in self.COLUMN_KEYS}
         return {k: (v,) if isinstance(v, str) else v for k, v in given.items() if v}
 
     @property
     def reading(self) -> tuple[object, ...]:
         """All that decides what a source is read as."""
         masks = (self.mask_threshold, self.classes, self.ignore)
-        inputs = (self.size, self.channels, self.axes, self.tokens, self.window)
-        return (*inputs, *masks, self.task, *self.columns.items(), self.leaf_client)
+        inputs = (self.size, self.channels, self.axes, self.tokens, self.window, self.bits)
+        roles = (*self.columns.items(), self.levels, self.leaf_client, self.hold_out_sites)
+        return (*inputs, self.spacing, *masks, self.task, *roles)
 
     @property
     def unused(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Bringing images to one size, number of channels and type."""
+"""Bringing images to one size and number of channels."""
 
 import dataclasses
 import math
@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.data.dataset import SHRINK, Dataset, Rows
 from lightyear_jax.host import machine
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def conform(image: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
+def conform(image: Rows, shape: tuple[int, ...], dtype: np.dtype[Any], factor: float = 1) -> Rows:
     """A [..., height, width, channels] image or volume, resized linearly to `shape`."""
-    if image.shape == shape and image.dtype == dtype:
+    if image.shape == shape and image.dtype == dtype and factor == 1:
         return image
-    deepen = image.dtype == np.uint8 and dtype == np.uint16
-    values = image.astype(np.float32) * (257 if deepen else 1)
+    values = image.astype(np.float32) * np.float32(factor)
     if values.shape[-1] != shape[-1]:
         values = values[..., :3] if values.shape[-1] > 2 else values[..., :1]  # without alpha
         values = (values @ _LUMA)[..., None] if values.shape[-1] > shape[-1] else values
@@ -45,6 +44,19 @@ def resize_mask(mask: Rows, size: tuple[int, ...]) -> Rows:
     return mask[np.ix_(*nearest)]
 
 
+def framed(values: Rows, size: tuple[int, ...], fill: float) -> Rows:
+    """The middle `size` of the leading axes, with `fill` around what is smaller."""
+    spare = [old - new for old, new in zip(values.shape, size, strict=False)]
+    if not any(spare):
+        return values
+    middle = (
+        slice(max(0, n) // 2, max(0, n) // 2 + new) for n, new in zip(spare, size, strict=True)
+    )
+    widths = [(max(0, -n) // 2, max(0, 1 - n) // 2) for n in spare]
+    rest = [(0, 0)] * (values.ndim - len(size))
+    return np.pad(values[tuple(middle)], widths + rest, constant_values=fill)
+
+
 def conform_dataset(
     dataset: Dataset, size: tuple[int, ...] | None, channels: int | None
 ) -> Dataset:
@@ -54,7 +66,8 @@ def conform_dataset(
         return dataset
     if own > 4 and shape[-1] != own:
         raise InputError(f"Images of {own} channels have no RGB. Unset data.channels.")
-    x = allocate(len(dataset.x), shape, dataset.x.dtype)
+    require_room(len(dataset.x), shape, dataset.x.dtype, dataset.segmentation)
+    x = np.empty((len(dataset.x), *shape), dataset.x.dtype)
     for row, image in enumerate(dataset.x):
         x[row] = conform(image, shape, x.dtype)
     y = dataset.y
@@ -63,31 +76,14 @@ def conform_dataset(
     return dataclasses.replace(dataset, x=x, y=y)
 
 
-def allocate(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
-    what = f"{count:,} images of {'×'.join(map(str, shape))}"
-    machine.require_ram(count * math.prod(shape) * dtype.itemsize, what, SHRINK)
-    return np.empty((count, *shape), dtype)
+def require_room(
+    count: int, shape: tuple[int, ...], dtype: np.dtype[Any], has_masks: bool = False
+) -> None:
+    """A run holds the samples, the clients' padded stacks of them, and those on its devices."""
+    size = count * (math.prod(shape) * dtype.itemsize + has_masks * math.prod(shape[:-1]))
+    what = f"{count:,} samples of {written(*shape)} are {human_bytes(size)}. Training on them"
+    machine.require_ram(3 * size, what, SHRINK)
 
 
-def white_of(low: float, peak: float) -> int | None:
-    """The value of white in floats of this range, if it is 0–1, 0–255 or 0–65,535."""
-    for white, least in ((1, 0), (255, 16), (65535, 2**14)):
-        if low >= -white / 16 and least <= peak <= 1.25 * white:  # resampling overshoots
-            return white
-    return None
-
-
-def white_in(dataset: Dataset) -> int | None:
-    """As `white`, but a table's features and a scan's own units have none."""
-    has_units = "columns" in dataset.coding or dataset.coding.get("window") == "none"
-    return None if has_units else white(dataset.x)
-
-
-def white(x: Rows) -> int | None:
-    """The value of white in images, or None for floats on a scale of their own."""
-    if x.ndim == 2:  # tokens
-        return None
-    if x.dtype.kind != "f":
-        return int(np.iinfo(x.dtype).max)
-    sample = x[:: -(-x.nbytes // 2**26)]
-    return white_of(sample.min(), sample.max())
+def written(*sides: int) -> str:
+    return "×".join(map(str, sides))

@@ -5,13 +5,14 @@ import numpy as np
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data.dataset import IGNORED, Dataset, Role, Rows
+from lightyear_jax.data.dataset import IGNORED, Dataset, Rows, Subset
 from lightyear_jax.data.labels import class_named
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.pixels import conform_dataset, white
+from lightyear_jax.data.pixels import conform_dataset
+from lightyear_jax.data.scales import unit_of
 from lightyear_jax.data.splits import Assignment
 
-_MEANINGS = ("columns", "alphabet", "window")
+_MEANINGS = ("columns", "alphabet", "window", "channels")
 
 
 def select(
@@ -66,7 +67,7 @@ def _translated(external: Dataset, dataset: Dataset, options: DataOptions) -> tu
         )
     if dataset.inputs != "tokens":
         external = conform_dataset(external, dataset.x.shape[1:-1], dataset.x.shape[-1])
-    rows = np.flatnonzero(external.role != Role.TEST)
+    rows = np.flatnonzero(external.subset != Subset.TEST)
     if dataset.task.picks_one_class:
         y = _codes(external, dataset, options)[external.y[rows]]
         kept = (y >= 0).reshape(len(y), -1).all(axis=1)
@@ -74,7 +75,7 @@ def _translated(external: Dataset, dataset: Dataset, options: DataOptions) -> tu
     else:
         y = external.y[rows][:, _columns(external, dataset, options)]
     x = external.x[rows]
-    ours, theirs = white(dataset.x) or 1, white(external.x) or 1
+    ours, theirs = unit_of(dataset), unit_of(external)
     if x.dtype != dataset.x.dtype or ours != theirs:
         x = x.astype(np.float32) * (ours / theirs)
     return x, y.astype(dataset.y.dtype)

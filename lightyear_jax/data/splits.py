@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
-from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.partitions import PARTITIONS, own
 from lightyear_jax.host import files, machine
@@ -43,7 +43,7 @@ class Assignment:
 
 
 def read_partition(dataset: Dataset, path: str) -> list[Rows]:
-    training = dataset.rows(Role.TRAIN)
+    training = dataset.rows(Subset.TRAIN)
     lists = files.read_index_lists(Path(path), len(training), "training-set indices")
     for client, indices in enumerate(lists):
         if len(set(indices)) < len(indices):
@@ -58,15 +58,15 @@ def assign(dataset: Dataset, options: DataOptions, seed: int, apart: bool = Fals
     """
     what = f"The lists of {options.clients:,} clients' samples"
     machine.require_ram(RAM_BYTES_A_CLIENT * options.clients, what, "Lower data.clients.")
-    patient_roles: dict[int, int] = {}
+    patient_subsets: dict[int, int] = {}
     holdout = _holdout(dataset, options.holdout, host_rng(seed, "holdout"))
     free = np.ones(len(dataset.y), bool)
     free[holdout] = False
     splits: tuple[list[Rows], list[Rows], list[Rows]] = ([], [], [])
     for client, rows in enumerate(_partition(dataset, options, free, seed, apart)):
         rows = host_rng(seed, "split", client).permutation(rows)
-        parts = _parts(dataset, rows, options.split, patient_roles)
-        if not len(parts[Role.TRAIN]):
+        parts = _parts(dataset, rows, options.split, patient_subsets)
+        if not len(parts[Subset.TRAIN]):
             name = (
                 f" (site {dataset.client_site_names[client]})"
                 if options.partition == "site"
@@ -79,7 +79,7 @@ def assign(dataset: Dataset, options: DataOptions, seed: int, apart: bool = Fals
         for split, part in zip(splits, parts, strict=True):
             split.append(part)
     if not len(holdout):  # the source's own validation rows, where no client has them
-        holdout = np.setdiff1d(dataset.rows(Role.VALIDATION), np.concatenate(splits[1]))
+        holdout = np.setdiff1d(dataset.rows(Subset.VALIDATION), np.concatenate(splits[1]))
     return Assignment(*splits, holdout)
 
 
@@ -88,11 +88,14 @@ def _partition(
 ) -> list[Rows]:
     rng = host_rng(seed, "partition")
     if isinstance(options.partition, Own) or options.partition in PARTITIONS:
-        pool = np.flatnonzero(free & (dataset.role == Role.TRAIN))
+        pool = np.flatnonzero(free & (dataset.subset == Subset.TRAIN))
         deal = own if isinstance(options.partition, Own) else PARTITIONS[options.partition]
         return [pool[hand] for hand in deal(dataset.strata[pool], options, rng)]
     if options.partition == "site":
-        hands = [np.flatnonzero(dataset.site == site) for site in dataset.client_sites]
+        assert dataset.site is not None
+        order = np.argsort(dataset.site, kind="stable")
+        starts = np.searchsorted(dataset.site[order], range(len(dataset.sites) + 1))
+        hands = [order[starts[site] : starts[site + 1]] for site in dataset.client_sites]
     else:
         hands = read_partition(dataset, options.partition)
     rngs = (host_rng(seed, "partition", k) if apart else rng for k in range(len(hands)))
@@ -101,7 +104,7 @@ def _partition(
 
 
 def _holdout(dataset: Dataset, amount: float, rng: Generator) -> Rows:
-    training = dataset.rows(Role.TRAIN)
+    training = dataset.rows(Subset.TRAIN)
     if not amount:
         return training[:0]
     count = max(1, round(amount * len(training) if amount < 1 else amount))
@@ -109,44 +112,48 @@ def _holdout(dataset: Dataset, amount: float, rng: Generator) -> Rows:
         raise InputError(
             f"data.holdout = {amount:g} leaves none of the {len(training):,} images. Lower it."
         )
-    if dataset.patient is None:
+    if dataset.groups is None:
         return rng.permutation(training)[:count]
-    patients, sizes = np.unique(dataset.patient[training], return_counts=True)
+    patients, sizes = np.unique(dataset.groups[training], return_counts=True)
     order = rng.permutation(len(patients))
     chosen = patients[order[: np.searchsorted(np.cumsum(sizes[order]), count) + 1]]
-    return training[np.isin(dataset.patient[training], chosen)]
+    return training[np.isin(dataset.groups[training], chosen)]
 
 
 def _parts(
-    dataset: Dataset, rows: Rows, shares: tuple[float, ...], patient_roles: dict[int, int]
+    dataset: Dataset, rows: Rows, shares: tuple[float, ...], patient_subsets: dict[int, int]
 ) -> list[Rows]:
     """A client's shuffled `rows`, for each split."""
-    roles = dataset.role[rows]
-    if dataset.patient is None and not roles.any():  # all are for training, as is usual
+    subsets = dataset.subset[rows]
+    if dataset.groups is None and not subsets.any():  # all are for training, as is usual
         train, validation, _ = _apportioned(len(rows), shares)
         return [rows[:train], rows[train : train + validation], rows[train + validation :]]
-    roles = _roles(dataset, rows, np.array(shares), patient_roles)
-    return [rows[roles == role] for role in Role]
+    subsets = _subsets(dataset, rows, np.array(shares), patient_subsets)
+    return [rows[subsets == subset] for subset in Subset]
 
 
-def _roles(dataset: Dataset, rows: Rows, shares: Rows, patient_roles: dict[int, int]) -> Rows:
+def _subsets(dataset: Dataset, rows: Rows, shares: Rows, patient_subsets: dict[int, int]) -> Rows:
     """The split of each row."""
-    roles = dataset.role[rows].copy()
+    subsets = dataset.subset[rows].copy()
     # Splits that the source gives are kept. Those that it lacks are cut from its training rows.
-    shares = np.where([role != Role.TRAIN and role in roles for role in Role], 0, shares)
-    open_rows = np.flatnonzero(roles == Role.TRAIN)
+    shares = np.where(
+        [subset != Subset.TRAIN and subset in subsets for subset in Subset], 0, shares
+    )
+    open_rows = np.flatnonzero(subsets == Subset.TRAIN)
     targets = np.array(_apportioned(len(open_rows), tuple(shares)))
-    if dataset.patient is None:
-        roles[open_rows] = np.repeat(list(Role), targets)
-        return roles
-    patients = dataset.patient[rows[open_rows]]
+    if dataset.groups is None:
+        subsets[open_rows] = np.repeat(list(Subset), targets)
+        return subsets
+    patients = dataset.groups[rows[open_rows]]
     names, first, sizes = np.unique(patients, return_index=True, return_counts=True)
-    filled = np.zeros(len(Role))
-    for index in sorted(range(len(names)), key=lambda i: (names[i] not in patient_roles, first[i])):
+    filled = np.zeros(len(Subset))
+    for index in sorted(
+        range(len(names)), key=lambda i: (names[i] not in patient_subsets, first[i])
+    ):
         fullness = np.where(targets > 0, filled / np.maximum(targets, 1), np.inf)
-        filled[patient_roles.setdefault(names[index], int(fullness.argmin()))] += sizes[index]
-    roles[open_rows] = [patient_roles[patient] for patient in patients]
-    return roles
+        filled[patient_subsets.setdefault(names[index], int(fullness.argmin()))] += sizes[index]
+    subsets[open_rows] = [patient_subsets[patient] for patient in patients]
+    return subsets
 
 
 @lru_cache(maxsize=4096)
@@ -155,7 +162,7 @@ def _apportioned(total: int, shares: tuple[float, ...]) -> tuple[int, ...]:
     exact = total * np.array(shares) / np.sum(shares)
     counts = np.floor(exact + 1e-9).astype(int)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
-    if total and not counts[Role.TRAIN]:
+    if total and not counts[Subset.TRAIN]:
         counts[counts.argmax()] -= 1
-        counts[Role.TRAIN] += 1
+        counts[Subset.TRAIN] += 1
     return tuple(counts.tolist())

@@ -8,8 +8,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import pixels
-from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data import scales
+from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.options import DataOptions
 
 _MOST_BYTES = 2**26
@@ -22,12 +22,14 @@ class Scales(NamedTuple):
     targets: Rows | None = None
 
 
-def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -> tuple[Rows, Rows]:
+def of_channels(
+    dataset: Dataset, hands: list[Rows], local: Rows, options: DataOptions
+) -> tuple[Rows, Rows]:
     """Each channel's mean and deviation: the options', or those of `hands`.
 
     Each process reads the rows of the clients that its [clients] flags `local` mark.
     """
-    if x.ndim == 2:  # tokens stay as they are
+    if (x := dataset.x).ndim == 2:  # tokens stay as they are
         return np.zeros(1, np.float32), np.ones(1, np.float32)
     rows, places = np.unique(np.concatenate(hands), return_index=True)
     is_local = np.repeat(local, list(map(len, hands)))[places]
@@ -43,7 +45,7 @@ def of_channels(x: Rows, hands: list[Rows], local: Rows, options: DataOptions) -
     measured = np.array([mean, np.where(std > 0, std, 1)])
     if options.mean is None and options.std is None:
         return measured[0].astype(np.float32), measured[1].astype(np.float32)
-    white = 1 if are_raw(options) else pixels.white(x) or 1
+    white = 1 if are_raw(options) else scales.unit_of(dataset)
     centre, spread = chosen(measured, options, white)
     offset, ratio = np.mean((mean - centre) / spread), np.mean(measured[1] / spread)
     if abs(offset) > 4 or not 0.1 < ratio < 10:

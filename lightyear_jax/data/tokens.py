@@ -27,7 +27,8 @@ def of_features(dataset: Dataset) -> Dataset:
             f"is other {dataset.inputs}. Unset it."
         )
     x = dataset.x[:, 0, 0].astype(np.int32)
-    return dataclasses.replace(dataset, x=x, coding=dataset.coding | vocabulary_of(x))
+    coding = {key: one for key, one in dataset.coding.items() if key != "scales"} | vocabulary_of(x)
+    return dataclasses.replace(dataset, x=x, white=None, coding=coding)
 
 
 def vocabulary_of(x: Rows) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import uuid
 from pathlib import Path
@@ -12,17 +13,21 @@ from lightyear_jax.core.errors import InputError
 
 def decode(raw: bytes) -> str:
     """Text as editors and spreadsheets save it: UTF-8 or UTF-16 by its BOM, or UTF-8, or ANSI."""
-    from bs4 import UnicodeDammit  # slow to import
+    from charset_normalizer import from_bytes  # slow to import
 
-    encodings = ["utf-8", "windows-1252", "latin-1"]
-    return UnicodeDammit(raw, user_encodings=encodings).unicode_markup or "" if raw else ""
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    fits = from_bytes(raw, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
+    return str(min(fits, key=lambda fit: fit.encoding == "cp1252", default=""))
 
 
 def read_text(path: Path) -> str:
     try:
-        return io.StringIO(decode(path.read_bytes()), newline=None).read()
+        raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Correct the path.") from None
+    if not (text := decode(raw)) and len(raw) > 3:
+        raise InputError(f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return io.StringIO(text, newline=None).read()
 
 
 def read_json(path: Path) -> Any:

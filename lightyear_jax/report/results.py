@@ -20,6 +20,8 @@ SCORES = {
     "all_mean": "all clients' mean {}",
     "validation_mean": "honest clients' validation {}",
     "global": "global model's {}",
+    "held_out_mean": "honest clients' mean {} at the held-out sites",
+    "held_out_worst": "worst honest client's {} at the held-out sites",
 }
 """The keys that hold the run's metric, and what each means."""
 COSTS = ("round", "seconds", "bytes_sent", "bytes_total")

@@ -13,7 +13,7 @@ from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.runs import cases, evaluation
@@ -34,7 +34,7 @@ def are_wanted(experiment: Experiment) -> bool:
         return asked
     dataset, clients = experiment.loaded.dataset, experiment.method.clients
     each = dataset.y[0].size if dataset.segmentation else 4 * len(dataset.classes)
-    rows = clients * experiment.arrays.capacities[Role.TEST] + len(dataset.rows(Role.TEST))
+    rows = clients * experiment.arrays.capacities[Subset.TEST] + len(dataset.global_test)
     return clients * len(dataset.classes) <= _MOST_ROWS and rows * each <= _MOST_BYTES
 
 
@@ -43,7 +43,7 @@ def of(
 ) -> tuple[Record, dict[str, Rows] | None]:
     """The content of `details.json`, and that of `cases.npz` if it is asked for."""
     dataset, hands = experiment.loaded.dataset, experiment.arrays.assignment.test
-    capacity = experiment.arrays.capacities[Role.TEST]
+    capacity = experiment.arrays.capacities[Subset.TEST]
     own, overall = jax.device_get(programs.read(_outputs, state, capacity, has_global))
     honest = [c for c, hand in enumerate(hands) if len(hand) and c not in experiment.attackers]
     answers = {}
@@ -54,7 +54,7 @@ def of(
             np.repeat(honest, [len(hands[client]) for client in honest]),
         )
     if has_global:
-        answers["global"] = Answers(dataset.rows(Role.TEST), overall, None)
+        answers["global"] = Answers(dataset.global_test, overall, None)
     cards = {model: Scorecard(dataset, one) for model, one in answers.items()}
     record = {
         "round": int(state.round),

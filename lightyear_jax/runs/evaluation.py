@@ -14,7 +14,7 @@ from lightyear_jax.compute.samples import Listing, Samples, map_clients
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.tasks import ERRORS
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.data.dataset import Role, Rows
+from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.runs.compiled import Programs
@@ -31,7 +31,9 @@ def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[s
     """
     options, clients = experiment.config.eval, experiment.method.clients
     names = tuple(dict.fromkeys([options.metric, *options.also]))
-    own, overall = jax.device_get(programs.read(_scores, state, names))
+    own, overall = jax.device_get(
+        programs.read(_scores, state, names, bool(experiment.loaded.dataset.held_out))
+    )
     own = trees.take(own, slice(clients))
     honest = ~np.isin(np.arange(clients), experiment.attackers)
     line: dict[str, Any] = {}
@@ -51,6 +53,11 @@ def evaluate(experiment: Experiment, programs: Programs, state: State) -> dict[s
         record(f"{prefix}all_mean", np.ones(clients, bool), test)
         record(f"{prefix}validation_mean", honest, own["validation"][index])
         line[f"{prefix}global"] = _number(overall[index]) if overall else None
+        if "held_out" in own:
+            held = own["held_out"][index]
+            line[f"{prefix}held_out_by_client"] = list(map(_number, held.tolist()))
+            record(f"{prefix}held_out_mean", honest, held)
+            record(f"{prefix}held_out_worst", honest, held, np.max if name in ERRORS else np.min)
     if measure := experiment.config.attack.part.measure_name:
         record(measure, honest, own["attack"])
     line |= {"left_out": left_out} if left_out else {}
@@ -64,16 +71,18 @@ def null_reasons(experiment: Experiment, scores: dict[str, Any]) -> dict[str, st
     for key, value in scores.items():
         if value is not None and not (isinstance(value, list) and None in value):
             continue
-        role = Role.VALIDATION if key.endswith("validation_mean") else Role.TEST
-        name, sizes = role.name.lower(), assignment.sizes[role]
+        subset = Subset.VALIDATION if key.endswith("validation_mean") else Subset.TEST
+        name, sizes = subset.name.lower(), assignment.sizes[subset]
         options = experiment.config.eval
         metric = next((name for name in options.also if key.startswith(f"{name}_")), options.metric)
         causes = {
             "the source has no test set": key.endswith("global")
-            and Role.TEST not in experiment.loaded.dataset.role,
+            and Subset.TEST not in experiment.loaded.dataset.subset,
             UNCOVERED: key.endswith("global") and not experiment.method.has_global_score,
             "a model or its output is not finite": scores.get("diverged", False),
-            f"a {name} split is empty": not key.endswith("global") and 0 in sizes,
+            f"a {name} split is empty": not key.endswith("global")
+            and "held_out" not in key
+            and 0 in sizes,
             "AUROC needs two classes in a split": metric == "auroc",
             "balanced accuracy needs two classes in a split": metric == "balanced_accuracy",
             "F1 needs a label that is true or predicted": metric == "f1",
@@ -118,7 +127,11 @@ def _number(value: Any) -> float | None:
 
 
 def _scores(
-    names: tuple[metrics.Metric, ...], method: Round[Any], state: State, federation: Federation
+    names: tuple[metrics.Metric, ...],
+    has_held_out: bool,
+    method: Round[Any],
+    state: State,
+    federation: Federation,
 ) -> Tree:
     logits = method.trainer.model.whole.logits
     common, own = method.model_parts(state)
@@ -150,7 +163,15 @@ def _scores(
     finite = trees.is_finite(common) & tests_finite & validates_finite
     finite &= axis.map(trees.is_finite, own) if jax.tree.leaves(own) else True
     per_client: dict[str, Any] = {"finite": finite}
-    for split, results in {"test": tested, "validation": validated}.items():
+    scores = {"test": tested, "validation": validated}
+    if has_held_out:
+        scores["held_out"] = axis.map(
+            lambda _, own, common, test: of_client(test, own, common)[0],
+            federation.ids,
+            own,
+            shared=(common, federation.global_test),
+        )
+    for split, results in scores.items():
         per_client[split] = [jnp.where(finite, score, jnp.nan) for score in results]
     if method.pipeline.attack.measure_name and federation.global_test:
         per_client["attack"] = axis.map(

@@ -19,9 +19,9 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, for_stored_run, warn
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.data import capacity, shared_validation, splits
+from lightyear_jax.data import capacity, leaks, shared_validation, splits
 from lightyear_jax.data.client_arrays import ClientArrays, place
-from lightyear_jax.data.dataset import Dataset, Role, Rows
+from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, Method
@@ -60,7 +60,7 @@ class Experiment:
         """Put the data on the devices."""
         arrays, dataset = self.arrays, self.loaded.dataset
         axis, clients = arrays.axis, self.method.clients
-        test = dataset.rows(Role.TEST)
+        test = dataset.global_test
         attacks, graph = np.isin(np.arange(clients), self.attackers), None
         if self.graph is not None:
             ghosts = [(0, 0), (0, axis.padded(clients) - clients), (0, 0)]
@@ -70,9 +70,9 @@ class Experiment:
         if len(test):
             global_test = arrays.shared(dataset.x[test], dataset.y[test], axis.chunk)
         return Federation(
-            train=arrays.split(Role.TRAIN),
-            validation=arrays.split(Role.VALIDATION),
-            test=arrays.split(Role.TEST),
+            train=arrays.split(Subset.TRAIN),
+            validation=arrays.split(Subset.VALIDATION),
+            test=arrays.split(Subset.TEST),
             shared_validation=self.shared_validation and arrays.shared(*self.shared_validation),
             global_test=global_test,
             graph=graph,
@@ -81,7 +81,7 @@ class Experiment:
             pretrained=jax.tree.map(lambda array: place(array, axis.replicated), self.pretrained),
             clients=clients,
             axis=axis,
-            poisoners=arrays.profile(Role.TRAIN, attacks & self.config.attack.part.poisons_data),
+            poisoners=arrays.profile(Subset.TRAIN, attacks & self.config.attack.part.poisons_data),
             attack_start=place(
                 np.asarray(self.config.attack.head.start, np.int32), axis.replicated
             ),
@@ -124,6 +124,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     seed, clients = config.run.seed, config.data.clients
     offered = devices.available(config.compute)
     attackers = _attackers(config)
+    leaks.check(dataset)
     apart = begun.get("splits_apart", config.privacy.is_on)
     assignment = splits.assign(dataset, config.data, seed, apart)
     graph = None
@@ -133,9 +134,9 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     catalogue.check_output(base, len(dataset.classes), dataset.task)
     model = _divided(config, base, fixes_norms="statistics" not in outdated)
     capacities = capacity.capacities(dataset, assignment, config.data)
-    sizes = assignment.sizes[Role.TRAIN].astype(int)
+    sizes = assignment.sizes[Subset.TRAIN].astype(int)
     with plugins.blame_user_code():
-        trainer = _trainer(config, model, sizes.mean(), capacities[Role.TRAIN])
+        trainer = _trainer(config, model, sizes.mean(), capacities[Subset.TRAIN])
         pipeline = _pipeline(config, model)
         for stage in (pipeline.attack, *pipeline.stages.values()):
             trials.of_stage(stage, model, dataset.y)
@@ -145,7 +146,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         trainer=trainer,
         pipeline=pipeline,
         train_sizes=sizes,
-        validation_sizes=assignment.sizes[Role.VALIDATION].astype(int),
+        validation_sizes=assignment.sizes[Subset.VALIDATION].astype(int),
         capacities=capacities,
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
@@ -165,7 +166,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         sources = (dataset, loaded.external, assignment, config.data, seed)
         shared = shared_validation.select(*sources, by_client=Traits.of(rule).validates_in_batches)
         facts = replace(facts, shared_validation=len(shared[1]))
-    if config.eval.ranked_average and len(dataset.rows(Role.TEST)) < 2:
+    if config.eval.ranked_average and len(dataset.global_test) < 2:
         raise InputError(
             "eval.ranked_average needs the source's test set, and it has none. Unset it."
         )

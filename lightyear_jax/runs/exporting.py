@@ -6,12 +6,13 @@ import numpy as np
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import preprocessing
 from lightyear_jax.host import files
 from lightyear_jax.models.low_rank import LowRank
 from lightyear_jax.models.weights import exported
 from lightyear_jax.runs.result import Result
 
-_FACTS = ("classes", "task", "image", "white", "mean", "std", "coding", "target_scale")
+_FACTS = ("classes", "task", "target_scale", "projection", *preprocessing.KEYS)
 
 
 def export(result: Result, client: int | None, out: Path) -> None:
@@ -28,7 +29,6 @@ def export(result: Result, client: int | None, out: Path) -> None:
     description = result._description
     about = {fact: description.get(fact) for fact in _FACTS}
     identity = description["identity"]
-    about |= {"task": result._task, "coding": about["coding"] or {}}
     about["model"] = {k.partition(".")[2]: v for k, v in identity.items() if k.startswith("model.")}
     out.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(out, exported.as_bytes(leaves, about))

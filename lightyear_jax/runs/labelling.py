@@ -1,26 +1,39 @@
 """Labelling users' files with a finished run's model."""
 
+import itertools
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
 
-from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data import mask_drawing, pixels
+from lightyear_jax.data import pixels, roles, sources
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.data.readers import media, unlabelled
+from lightyear_jax.data.formats import media
+from lightyear_jax.data.formats.media import Media
+from lightyear_jax.data.masks import drawing
+from lightyear_jax.data.table import Table
 from lightyear_jax.host import files, progress
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.runs import prediction
 from lightyear_jax.runs.folder import Record, claim
 from lightyear_jax.runs.result import Result
 
 MASK_LIST = "masks.csv"
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A file, or a `row` of one, whose `values` are then the model's input."""
+
+    path: Path
+    row: int | None = None
+    image: Media | None = None
+    values: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -30,86 +43,88 @@ class Labeller:
     result: Result
     client: int | None
 
+    @media.quietly()
     def table(self, inputs: Sequence[Path], out: Path | None) -> list[Record]:
         """A row a sample: where it is from, its label and each class's probability."""
-        places: list[Record] = []
-
-        def samples() -> Iterator[Rows]:
-            for place, sample in self._samples(inputs):
-                places.append(place)
-                yield sample
-
-        outputs = list(self._outputs(samples()))
-        rows = [place | self._answer(one) for place, one in zip(places, outputs, strict=True)]
+        samples = self._samples(inputs)
+        has_rows = any(sample.row is not None for sample in samples)
+        rows = [
+            {"path": str(one.path), **({"row": one.row} if has_rows else {})} | self._answer(output)
+            for one, output in zip(samples, self._outputs(samples), strict=True)
+        ]
         if out:
             _replace_own(out, as_csv(rows))
         return rows
 
+    @media.quietly()
     def masks(self, inputs: Sequence[Path], out: Path) -> list[Record]:
-        """Write a mask an image, and a list of them with each class's share of the pixels."""
-        images, classes = _found(unlabelled.image_files(inputs, out)), self.result.classes
-        values = mask_drawing.values_of(classes, self._coding)
-        paths = _mask_paths(images, values, out)
+        """Write a mask a sample, and a list of them with each class's share of the pixels."""
+        samples, classes = self._samples(inputs), self.result.classes
+        coding = self.result._preprocessing.coding
+        values = drawing.values_of(classes, coding)
+        paths = _mask_paths(samples, values, len(self.result._preprocessing.image) - 1, out)
         claim(out, MASK_LIST, "prediction")
         header = ["path", "mask", *(f"share_{name}" for name in classes)]
         # At once, so that a stopped command may use the folder again.
         _replace_own(out / MASK_LIST, as_csv([dict.fromkeys(header)]))
-        rows, sizes = [], list[tuple[int, ...]]()
-        outputs = self._outputs(self._read(images, sizes))
-        for index, (image, path, logits) in enumerate(zip(images, paths, outputs, strict=True)):
-            codes = _classes_at(logits, sizes[index])
-            mask_drawing.save(codes, values, self._coding.get("palette"), image, path)
+        rows = []
+        for one, path, logits in zip(samples, paths, self._outputs(samples), strict=True):
+            codes = _classes_at(logits, one.image.header.size if one.image else logits.shape[:-1])
+            drawing.save(codes, values, coding.get("palette"), one.image, path)
             shares = np.bincount(codes.ravel(), minlength=len(classes)) / codes.size
-            cells = [str(image), str(path), *map(_rounded, shares)]
+            cells = [str(one.path), str(path), *map(_rounded, shares)]
             rows.append(dict(zip(header, cells, strict=True)))
         files.write_atomically(out / MASK_LIST, as_csv(rows))
         return rows
 
-    @property
-    def _coding(self) -> Record:
-        return dict(self.result._description.get("coding", {}))
+    def _samples(self, inputs: Sequence[Path]) -> list[_Sample]:
+        found = (sample for path in inputs for sample in self._samples_of(path))
+        return list({(sample.path, sample.row): sample for sample in found}.values())
 
-    def _samples(self, inputs: Sequence[Path]) -> Iterator[tuple[Record, Rows]]:
-        about, columns = self.result._description, self._coding.get("columns")
-        tables = [path for path in inputs if columns or path.suffix.lower() == ".npz"]
-        for path in tables:
-            if path.suffix.lower() == ".npz":
-                samples = list(prediction.standardised(unlabelled.array_rows(path), about))
-                rows: Sequence[int] = range(len(samples))
-            else:
-                x, rows = unlabelled.feature_rows(path, columns or {})
-                samples = list(prediction.standardised(x, about))
-            for row, sample in zip(rows, samples, strict=True):
-                yield {"path": str(path), "row": row}, sample
-        if others := [path for path in inputs if path not in tables]:
-            if len(about["image"]) == 1 or about["image"][:2] == [1, 1]:
-                raise InputError(f"The model takes rows of numbers, not {others[0]}. Give an .npz.")
-            images = _found(unlabelled.image_files(others, None))
-            for image, sample in zip(images, self._read(images, []), strict=True):
-                yield {"path": str(image)} | ({"row": None} if tables else {}), sample
+    def _samples_of(self, path: Path) -> Iterator[_Sample]:
+        record = self.result._preprocessing
+        if media.format_of(path) and not path.is_dir():
+            table = Table(str(path), {"path": [Media.of(path)]}, str)
+        else:
+            table = sources.reader_of(str(path), record.options, to_label=True).table()
+        channels = [
+            header for header in record.coding.get("channels", ()) if header in table.columns
+        ]
+        inputs = channels or roles.inputs_of(table, table.columns)
+        cells = table.columns[inputs[0]] if inputs else None
+        if isinstance(cells, np.ndarray):
+            if "vocabulary" in table.coding:  # as in training, short rows get zeros in front
+                cells = np.pad(cells, [(0, 0), (max(0, record.image[0] - cells.shape[1]), 0)])
+            values = record.of_arrays(cells)
+        elif "columns" in record.coding:
+            values = record.of_table(table)
+        elif record.takes_rows or not inputs:
+            wanted = "rows of numbers, as in an .npz" if record.takes_rows else "a path column"
+            raise InputError(f"{path} holds nothing that the model takes. Give {wanted}.")
+        else:
+            for row, image in enumerate(media.column(table, inputs)):
+                is_file = isinstance(image.files[0], Path)
+                yield _Sample(image.path if is_file else path, None if is_file else row, image)
+            return
+        for row, one in enumerate(values):
+            yield _Sample(path, table.lines[row] if table.lines else row, values=one)
 
-    def _read(self, images: Sequence[Path], sizes: list[tuple[int, ...]]) -> Iterator[Rows]:
-        """Each file, standardised by itself. `sizes` gains its sides."""
-        about, window = self.result._description, self._coding.get("window")
-        if strange := [image for image in images if media.is_scan(image) != bool(window)]:
-            warn(
-                f"The run was {'' if window else 'not '}trained on DICOM or NIfTI files, so the "
-                f"values of {strange[0]} may mean something else to it."
-            )
-        with progress.bars(len(images) > 100) as bars:
-            for image in bars.track(images, description="Labelling"):
-                own: Any = window or (
-                    "file" if media.header(image, "predict").has_window else "none"
-                )
-                values = media.read(image, "predict", own)[0]
-                sizes.append(values.shape[:-1])
-                yield prediction.of_file(values, about, image)
+    def _outputs(self, samples: Sequence[_Sample]) -> Iterator[Rows]:
+        record, counts = self.result._preprocessing, deque[int]()
 
-    def _outputs(self, samples: Iterator[Rows]) -> Iterator[Rows]:
-        for batch in self.result._outputs(samples, self.client):
-            if not np.isfinite(batch).all():
+        def inputs() -> Iterator[Rows]:
+            with progress.bars(len(samples) > 100) as bars:
+                for one in bars.track(samples, description="Labelling"):
+                    tiles = record.of_file(one.image) if one.image else [np.asarray(one.values)]
+                    counts.append(len(tiles))
+                    yield from tiles
+
+        outputs = itertools.chain.from_iterable(self.result._outputs(inputs(), self.client))
+        for first, one in zip(outputs, samples, strict=True):
+            own = [first, *itertools.islice(outputs, counts.popleft() - 1)]
+            if not np.isfinite(own).all():
                 raise InputError("The model's outputs are not finite. Choose another --client.")
-            yield from batch
+            yield record.joined(own, one.image) if one.image else first
 
     def _answer(self, outputs: Rows) -> Record:
         classes, task = self.result.classes, self.result._task
@@ -120,12 +135,6 @@ class Labeller:
         prefix = "p_" if {"path", "row", "label"} & set(classes) else ""
         named = {prefix + name: _rounded(p) for name, p in zip(classes, chances, strict=True)}
         return {"label": "|".join(classes[index] for index in chosen), **named}
-
-
-def _found(images: list[Path]) -> list[Path]:
-    if not images:
-        raise InputError("The inputs hold masks, and no images. Give the images.")
-    return images
 
 
 def _rounded(value: float) -> float:
@@ -146,13 +155,14 @@ def _replace_own(out: Path, text: str) -> None:
     files.write_atomically(out, text)
 
 
-def _mask_paths(images: Sequence[Path], values: Rows, out: Path) -> list[Path]:
+def _mask_paths(samples: Sequence[_Sample], values: Rows, sides: int, out: Path) -> list[Path]:
     """The images' own folders and names, under `out`."""
-    whole = [Path(os.path.abspath(image)) for image in images]  # noqa: PTH100
+    whole = [Path(os.path.abspath(sample.path)) for sample in samples]  # noqa: PTH100
     root, paths = os.path.commonpath([image.parent for image in whole]), dict[str, Path]()
     found = []
-    for image in whole:
-        name = media.stem_of(image) + mask_drawing.suffix_for(image, values)
+    for sample, image in zip(samples, whole, strict=True):
+        stem = media.stem_of(image) if sample.row is None else f"{image.stem}_{sample.row}"
+        name = stem + drawing.suffix_for(sample.image, sides, values)
         found.append(out / image.parent.relative_to(root) / name)
         if image.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{image} lies in --out, where a mask may replace it. Choose another.")

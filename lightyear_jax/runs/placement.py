@@ -15,7 +15,7 @@ from lightyear_jax.config.sections import ComputeOptions
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.data.client_arrays import ClientArrays
-from lightyear_jax.data.dataset import Role
+from lightyear_jax.data.dataset import Subset
 from lightyear_jax.data.splits import RAM_BYTES_A_CLIENT
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, State
@@ -115,7 +115,7 @@ def _plan_bytes(
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
     arrays = dataclasses.replace(arrays, axis=axis)
     width = judges = side_by_side(method, axis)
-    if (profile := arrays.profile(Role.TRAIN)) and method.groups_by_size:
+    if (profile := arrays.profile(Subset.TRAIN)) and method.groups_by_size:
         width = profile.widest(needs.clients, width, method.clients_at_once < method.clients)
     if needs.peak(width) > facts.budget:
         raise InputError(

@@ -10,10 +10,11 @@ import numpy as np
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data import pixels, statistics
+from lightyear_jax.data import leaks, statistics
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.partitions import PARTITIONS
+from lightyear_jax.data.scales import FLOATS, of_type
 from lightyear_jax.data.splits import Assignment
 from lightyear_jax.data.statistics import Scales
 
@@ -22,8 +23,8 @@ _UNCOVERED = "which epsilon would not cover"
 
 def white(dataset: Dataset) -> int | None:
     """The value of white, where the data's type or window declares it."""
-    is_declared = dataset.x.dtype.kind != "f" or "window" in dataset.coding
-    return pixels.white_in(dataset) if is_declared else None
+    is_guessed = FLOATS in dataset.coding.get("scales", ())
+    return None if is_guessed else dataset.white or of_type(dataset.x.dtype, None)
 
 
 def scales(options: DataOptions, dataset: Dataset, known: Scales) -> Scales:
@@ -33,7 +34,7 @@ def scales(options: DataOptions, dataset: Dataset, known: Scales) -> Scales:
             f"The targets would be standardised by their exact mean and deviation, {_UNCOVERED}. "
             "Set data.target_mean and data.target_std from what is publicly known."
         )
-    declared, guessed = white(dataset), pixels.white_in(dataset)
+    declared, guessed = white(dataset), dataset.white
     if dataset.inputs == "tokens" or (known.inputs is not None and declared == guessed):
         return known
     if declared is None and (options.mean is None or options.std is None):
@@ -53,7 +54,11 @@ def scales(options: DataOptions, dataset: Dataset, known: Scales) -> Scales:
 def check(config: Config, dataset: Dataset, assignment: Assignment) -> None:
     """Refuse data whose shape, or whose reading, would be another without one of the clients."""
     options = config.data
-    for cause, remedy in dataset.compromises.items():
+    compromises = dataset.compromises | dict(filter(None, [leaks.at_several_sites(dataset)]))
+    is_declared = FLOATS not in dataset.coding.get("scales", [FLOATS]) and options.window != "none"
+    if is_declared and not dataset.white and (config.model.head.pretrained or not white(dataset)):
+        compromises["The pixels use only some of their bits"] = "Set data.bits."
+    for cause, remedy in compromises.items():
         raise InputError(
             f"{cause}, so one client's data could change how the others' is read, {_UNCOVERED}. "
             + remedy

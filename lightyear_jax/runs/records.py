@@ -11,7 +11,6 @@ from lightyear_jax import __version__
 from lightyear_jax.config import dotted
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data import pixels
 from lightyear_jax.methods import Info
 from lightyear_jax.runs import private_inputs
 from lightyear_jax.runs.experiment import Experiment
@@ -36,7 +35,7 @@ def description(experiment: Experiment) -> Record:
     if dataset.task is Task.CLASSIFICATION and experiment.method.clients <= _MOST_CLASS_MIXES:
         kinds, hands = int(dataset.y.max()) + 1, experiment.arrays.assignment.clients
         mixes = [np.bincount(dataset.y[rows], minlength=kinds).tolist() for rows in hands]
-    white_in = private_inputs.white if experiment.method.states_epsilon else pixels.white_in
+    white = private_inputs.white(dataset) if experiment.method.states_epsilon else dataset.white
     return {
         "identity": experiment.loaded.identity,
         "code": experiment.loaded.code,
@@ -44,7 +43,7 @@ def description(experiment: Experiment) -> Record:
         "sites": dataset.client_site_names,
         "image": list(dataset.x.shape[1:]),
         "projection": experiment.config.traits.input_projection,
-        "white": white_in(dataset),
+        "white": white,
         "mean": mean.tolist(),
         "std": std.tolist(),
         "class_mix": mixes,

@@ -1,5 +1,6 @@
 """A finished run, in memory or read back from its folder."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +19,19 @@ from lightyear_jax.core.errors import InputError, for_stored_run, spelled, sugge
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data.preprocessing import Preprocessing
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.runs import checkpoints, prediction
+from lightyear_jax.models.catalogue import MODELS
+from lightyear_jax.models.weights import exported
+from lightyear_jax.runs import checkpoints, upgrades
 from lightyear_jax.runs.evaluation import UNCOVERED
 from lightyear_jax.runs.folder import Record, RunFolder, client_names
 
 Weights = tuple[Variables, Variables, Variables]
 """The variables that clients have in common, a stack of their own, and the global model."""
+
+_FAR = 20  # deviations of the training data
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,7 @@ class Result:
 
     def standardised(self, images: ArrayLike | Sequence[Any]) -> Rows:
         """Raw pixels, as `predict` takes them, turned into the batch that the model takes."""
-        samples = prediction.standardised(images, self._description)
-        return np.concatenate([*prediction.batches(samples, self._description, self.model.chunk)])
+        return np.stack(list(self._preprocessing.of_arrays(images)))
 
     def predict(self, images: ArrayLike | Sequence[Any], client: int | str | None = None) -> Rows:
         """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
@@ -89,28 +94,38 @@ class Result:
         sizes. They are resized, brought to the training data's scale and standardised here.
         Volumes, features, tokens and texts are given likewise. A regression returns quantities.
         """
-        samples = prediction.standardised(images, self._description)
-        return np.concatenate(list(self._outputs(samples, client)))
+        return np.concatenate(list(self._outputs(self._preprocessing.of_arrays(images), client)))
 
     def _outputs(self, samples: Iterator[Rows], client: int | str | None) -> Iterator[Rows]:
         variables = self.global_model if client is None else self.client_model(client)
         scale = self._description.get("target_scale")
-        for x in prediction.batches(samples, self._description, self.model.chunk):
+        total, count = 0.0, 0
+        while batch := list(itertools.islice(samples, self.model.chunk)):
+            x = np.stack(batch)
+            total, count = total + float(x.mean()) * len(x), count + len(x)
             outputs = np.asarray(self.model.logits(variables, jnp.asarray(x)))
             if scale:
                 mean, std = np.array(scale, outputs.dtype)
                 outputs = outputs[:, -len(mean) :] * std + mean
             yield outputs
+        if len(self._description["image"]) > 1 and abs(total) > _FAR * count:
+            warn(
+                f"The inputs lie {total / count:.0f} deviations from the training data's mean, "
+                f"{np.mean(self._description['mean']):.3g}. Give them on the scale of that data."
+            )
 
     @property
     def _task(self) -> Task:
-        if "task" in self._description:
-            return Task(self._description["task"])
-        has_masks = self.model.anatomy.program.result.ndim > 2  # earlier releases had two tasks
-        return Task.SEGMENTATION if has_masks else Task.CLASSIFICATION
+        return Task(self._description["task"])
+
+    @property
+    def _preprocessing(self) -> Preprocessing:
+        return Preprocessing.of(self._description)
 
     def _id_of(self, client: int | str) -> int:
         sites, clients = client_names(self._description), len(self.summary["per_client"])
+        if not clients:
+            raise InputError("An exported file holds one model. Give no client.")
         if isinstance(client, str) and sites:
             if (site := client if client in sites else spelled(client, sites)) is None:
                 raise InputError(f"No client is the site {client}. {suggest(client, sites)}")
@@ -122,7 +137,7 @@ class Result:
 
 
 def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
-    """Open a finished run. Its data is not needed; a model that came from Python is.
+    """Open a finished run or an exported file. No data is needed, but a model from Python is.
 
     >>> from lightyear_jax import run
     >>> config = {"method.name": "fedavg", "rounds": 1, "data.clients": 2, "model.hidden": 1}
@@ -131,6 +146,8 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
     (3, 10)
     """
     folder = RunFolder(out)
+    if folder.path.is_file():
+        return _of_export(folder.path, model)
     description, summary = folder.description, folder.summary
     metrics = folder.metrics
     if summary and len(metrics) < summary["round"]:
@@ -162,6 +179,30 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
         return network, _read_weights(path, network, len(summary["per_client"]))
 
     return Result(summary, metrics, description, open_weights)
+
+
+def _of_export(file: Path, passed: Any) -> Result:
+    """A file names no code to run: its model is a built-in one, or is passed."""
+    if file.suffix != ".safetensors" or (about := exported.about(file)) is None:
+        raise InputError(f"{file} is no run's folder, and not from lightyear export. Give either.")
+    about = upgrades.preprocessing(about) if about["lightyear_format"] == 1 else about
+    about = {
+        "projection": None,
+        "identity": {f"model.{k}": v for k, v in about["model"].items()},
+    } | about
+    table = {k: v for k, v in about["model"].items() if k not in ("lora", "frozen", "personal")}
+    if passed is None and table["name"] not in MODELS:
+        raise InputError(
+            f"{file} holds a model of your own. Give the run's folder, or in Python pass that "
+            "model to load as model=."
+        )
+
+    def open_weights() -> tuple[Model, Weights]:
+        network = parsing.stored_model(table, passed, about)
+        variables, _ = exported.read(file, network, about["classes"], about["classes"])
+        return network, (variables, {}, variables)
+
+    return Result({"per_client": [], "null_reasons": {}}, [], about, open_weights)
 
 
 def _check_code(name: str, passed: Any, description: Record) -> None:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from lightyear_jax.core import trees
 from lightyear_jax.data.client_arrays import ClientArrays
-from lightyear_jax.data.dataset import Role
 from lightyear_jax.methods import State
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits
@@ -40,7 +39,7 @@ def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: S
     axis, dataset = arrays.axis, arrays.dataset
     count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
     clients = axis.padded(method.clients_at_once) // count
-    common = len(dataset.rows(Role.TEST)) + facts.shared_validation
+    common = len(dataset.global_test) + facts.shared_validation
     resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}

@@ -8,7 +8,7 @@ import numpy as np
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.data import pixels, statistics
+from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.models.adapter import Model
@@ -27,7 +27,7 @@ def weights_and_scales(config: Config, dataset: Dataset, model: Model) -> tuple[
 def _pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
     if not config.model.head.pretrained:
         return None, Scales()
-    file, white = published.locate(config.model.head.pretrained), pixels.white_in(dataset)
+    file, white = published.locate(config.model.head.pretrained), dataset.white
     if (about := exported.about(file)) is None:
         published.check_settings(file.parent, config.model.name, config.model.options)
         weights = published.read(file, config.model.name, model.shapes)

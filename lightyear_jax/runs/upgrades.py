@@ -21,6 +21,8 @@ def description(stored: Record) -> Record:
     if stored["format_version"] == FORMAT_VERSION:
         return stored
     identity, coding = stored.get("identity", {}), stored.get("coding", {})
+    is_masked = identity.get("eval.metric") == "dice" or stored.get("class_mix", []) is None
+    stored = preprocessing({"task": "segmentation" if is_masked else "classification"} | stored)
     is_private = "privacy.epsilon" in identity or bool(identity.get("privacy.noise"))
     has_scales = {"data.mean", "data.std"} <= identity.keys() or "vocabulary" in coding
     applies = {
@@ -37,6 +39,20 @@ def description(stored: Record) -> Record:
         "splits_apart": False,
         "may_lengthen": True,
     }
+
+
+def preprocessing(stored: Record) -> Record:
+    """A run's or an exported file's record of format 1, in which white was not yet settled."""
+    coding, white = stored.get("coding") or {}, stored.get("white")
+    reach = max(mean + 3 * std for mean, std in zip(stored["mean"], stored["std"], strict=True))
+    is_colour = len(stored["image"]) == stored["image"][-1] == 3
+    if "white" not in stored and 16 < reach < 1000:
+        white = 255
+    elif white == 65535 and reach < 2**14:  # it uses only some of its bits
+        white = None
+    elif coding.get("window") == "none" and is_colour and reach < 2:  # colour DICOM
+        white = 1
+    return stored | {"white": white, "coding": coding}
 
 
 def with_left_out(line: Record, attackers: list[int]) -> Record:

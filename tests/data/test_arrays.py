@@ -21,7 +21,7 @@ def test_our_keys(tmp_path):
     np.testing.assert_array_equal(dataset.x[..., 0], X)
     assert dataset.y.tolist() == Y.tolist()
     assert dataset.site.tolist() == [1, 1, 0, 0, -1, -1]
-    assert dataset.role.tolist() == [0, 0, 0, 0, 2, 2]
+    assert dataset.subset.tolist() == [0, 0, 0, 0, 2, 2]
 
 
 def test_medmnist_keys(tmp_path):
@@ -29,7 +29,7 @@ def test_medmnist_keys(tmp_path):
     arrays = {f"{n}_{k}": a for n, x, y in parts for k, a in {"images": x, "labels": y}.items()}
     np.savez(tmp_path / "a.npz", **arrays)
     dataset = load(tmp_path / "a.npz")
-    assert (dataset.y.tolist(), dataset.role.tolist()) == (Y.tolist(), [0, 0, 1, 1, 2, 2])
+    assert (dataset.y.tolist(), dataset.subset.tolist()) == (Y.tolist(), [0, 0, 1, 1, 2, 2])
 
 
 @pytest.mark.filterwarnings("error")
@@ -38,14 +38,30 @@ def test_keys_as_people_name_them(tmp_path):
     facts = {"patient_id": [7, 7, 8, 8, 9, 9], "sites": [b"Z\xc3\xbcrich"] * 6, "notes": [{}]}
     np.savez(tmp_path / "a.npz", **arrays, **facts, subset=["Train"] * 4 + ["test"] * 2)
     dataset = load(tmp_path / "a.npz")
-    assert dataset.role.tolist() == [0] * 4 + [2] * 2 + [1] * 6 + [2] * 6
+    assert dataset.subset.tolist() == [0] * 4 + [2] * 2 + [1] * 6 + [2] * 6
     assert (dataset.patient[:7].tolist(), dataset.sites) == ([0, 0, 1, 1, 2, 2, -1], ("Zürich",))
 
 
 @pytest.mark.parametrize("key", ["test_x", "patients", "site_test", "case_id", "train_indices"])
-def test_a_key_that_looks_meant_is_warned_of(key):
-    with pytest.warns(UserWarning, match=f"Not used from the data passed in: {key}"):
-        assert load({"x": X, "y": Y, key: [1, 2]}).digest == load({"x": X, "y": Y}).digest
+def test_a_key_that_looks_meant_and_does_not_fit_is_refused(key):
+    arrays = {"x": X, "y": Y, key: [1, 2]}
+    with pytest.raises(InputError, match=f"{key} of the data passed in has 2 entries"):
+        load(arrays)
+    assert load(arrays, ignore_columns=(key,)).digest == load({"x": X, "y": Y}).digest
+
+
+def test_other_keys_are_unused():
+    others = {"class_names": [*"abc"], "mean": 0.5, "image": [*"uvwxyz"], "age": Y}
+    dataset = load({"x": X, "y": Y, **others})
+    assert dataset.digest == load({"x": X, "y": Y}).digest
+    assert dataset.roles == {"x": "input", "y": "label", "image": "unused", "age": "unused"}
+
+
+def test_axes_that_the_shape_does_not_tell():
+    arrays = {"x": noise(6, 8, 20, 20), "y": Y}
+    with pytest.raises(InputError, match="Set data.axes"):
+        load(arrays)
+    assert load(arrays, axes="dhw").x.shape == (6, 8, 20, 20, 1)
 
 
 @pytest.mark.parametrize(("channels", "axes"), [(1, None), (3, None), (4, None), (13, "chw")])
@@ -78,8 +94,8 @@ def test_masks_of_0_and_255():
     ("arrays", "message"),
     [
         ({"scans": X}, "holds scans. Give x and y"),
-        ({"x": X}, "only one of x and y"),
-        ({"x": X, "y": Y[:5]}, "one label an image"),
+        ({"x": X}, "has no label among x"),
+        ({"x": X, "y": Y[:5]}, "y of .* has 5 entries, for 6"),
         ({"x": X, "y": np.eye(3)[Y]}, "one-hot"),
         ({"x": X, "y": Y - 1}, "Row 0 .* the label -1"),
         ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, "Row 2 .* no label"),
@@ -87,6 +103,9 @@ def test_masks_of_0_and_255():
         ({"x": X, "y": np.full((6, 3), 2)}, "not all 0 or 1"),
         ({"x": X / 255, "y": Y, "x_test": 1.0 * X, "y_test": Y}, "differ in scale"),
         ({"x": X, "y": Y, "site": [1, 2]}, "2 entries"),
+        ({"x": X, "y": Y, "x_test": X}, "y for only some splits"),
+        ({"x": X, "y": Y, "patient": np.array([*"abcde", None])}, "no Python objects"),
+        ({"x": X, "y": Y, "patient": [*"abcde", ""]}, "Row 5 .* patient is empty"),
         ({"x": X, "y": np.array([{}] * 6)}, "no Python objects"),
     ],
 )
@@ -139,7 +158,7 @@ def test_leaf(tmp_path):
     dataset = load(tmp_path)
     np.testing.assert_array_equal(dataset.x[..., 0], X, strict=True)
     assert names(dataset.site, dataset.sites) == ["f1", "f1", "f2", "f3", "f3", "f1"]
-    assert dataset.role.tolist() == [0, 0, 0, 0, 0, 2]
+    assert dataset.subset.tolist() == [0, 0, 0, 0, 0, 2]
     assert load(tmp_path, leaf_client="file").site.tolist() == [0, 0, 0, 1, 1, 0]
 
 
@@ -190,6 +209,6 @@ def test_tfds_through_the_real_library():
     assert dataset.classes == ("a", "b", "c")
     found = {
         x[..., 0].tobytes(): facts
-        for x, *facts in zip(dataset.x, dataset.y, dataset.role, strict=True)
+        for x, *facts in zip(dataset.x, dataset.y, dataset.subset, strict=True)
     }
     assert found == {X[row].tobytes(): [Y[row], 2 * (row > 3)] for row in range(6)}

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.data.readers import image_files, pictures
+from lightyear_jax.data import images
+from lightyear_jax.data.formats import pictures
 from lightyear_jax.host import machine
 from tests.data.files import grey, load, names, noise, save, values
 
@@ -15,7 +16,7 @@ def test_sites_and_classes(tmp_path):
     assert values(dataset) == [0, 1, 2, 3]
     assert names(dataset.y, dataset.classes) == ["cat", "dog", "dog", "cat"]
     assert names(dataset.site, dataset.sites) == ["north", "north", "south", "south"]
-    assert dataset.role.tolist() == [0, 0, 0, 2]
+    assert dataset.subset.tolist() == [0, 0, 0, 2]
 
 
 def test_masks_are_resized_without_new_classes(tmp_path):
@@ -46,7 +47,7 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     grey(tmp_path / "b" / "0.png", 2)
     first = load(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(image_files, "decode")
+        patch.delattr(images, "dataset_of")
         assert load(tmp_path).digest == first.digest
     grey(tmp_path / "b" / "0.png", 3)
     assert values(load(tmp_path)) == [1, 3]
@@ -57,7 +58,7 @@ def test_images_that_cannot_fit_are_refused_before_decoding(tmp_path, monkeypatc
     grey(tmp_path / "b" / "0.png", 2)
     monkeypatch.setattr(machine, "ram_bytes", lambda: 10**8)
     monkeypatch.delattr(pictures, "read")
-    with pytest.raises(InputError, match=r"would take 128 MB.* 100 MB.* Lower data\.size"):
+    with pytest.raises(InputError, match=r"128 MB.* would take 384 MB.* 100 MB.* Lower data\.size"):
         load(tmp_path, size=8000)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
+from lightyear_jax.data import leaks
 from tests.data.files import grey, load, names, noise, save, values
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -39,12 +40,12 @@ def test_images_find_their_masks(tmp_path, image, its_mask):
     dataset = load(tmp_path)
     order = np.argsort(values(dataset))
     np.testing.assert_array_equal(dataset.y[order], [mask(n) > 0 for n in range(4)])
-    assert dataset.role[order].tolist() == ([0, 1, 2, 0] if "split" in image else [0] * 4)
+    assert dataset.subset[order].tolist() == ([0, 1, 2, 0] if "split" in image else [0] * 4)
     assert dataset.sites == (("Oslo", "Rome") if "site" in image else ())
 
 
 @pytest.mark.parametrize(
-    ("folders", "labels", "roles"),
+    ("folders", "labels", "subsets"),
     [
         (["A/benign", "A/cyst", "B/Benign", "B/CYST"], ["Benign", "CYST"] * 2, [0] * 4),
         (["with_mask", "without_mask"], ["with_mask", "without_mask"], [0, 0]),
@@ -53,26 +54,75 @@ def test_images_find_their_masks(tmp_path, image, its_mask):
         (["cat/train", "cat/valid", "dog/train"], ["cat", "cat", "dog"], [0, 1, 0]),
     ],
 )
-def test_names_of_classes(tmp_path, folders, labels, roles):
+def test_names_of_classes(tmp_path, folders, labels, subsets):
     for index, folder in enumerate(folders):
         grey(tmp_path / folder / f"{index}.png", index)
     dataset = load(tmp_path)
-    assert (names(dataset.y, dataset.classes), dataset.role.tolist()) == (labels, roles)
+    assert (names(dataset.y, dataset.classes), dataset.subset.tolist()) == (labels, subsets)
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["scans/1.png", "gt/1.png"], "gt and scans are read as classes"),
-        (["a/1.png", "a/1.bmp", "b/1.png", "b/1.bmp"], "neither looks like a mask"),
-        (["x/A/1.png", "y/a/2.png"], "A and a count as two"),
+        (["scans/1.png", "gt/1.png"], "gt may hold the masks of scans"),
+        (["a/1.png", "a/1.bmp", "b/1.png", "b/1.bmp"], "one picture in two formats"),
+        (["a/old/1.png", "b/new/2.png"], "such as a/old. Set data.levels"),
+        (["benign/1/a.png", "malignant/1/a.png"], "Set data.levels"),
+        (["p01/cat/a.png", "p02/cat/a.png", "p02/dog/b.png"], "Set data.levels"),
+        (["images/patient1/a.png", "masks/patient1/a.png"], "Set data.levels"),
     ],
 )
-def test_doubtful_classes_are_warned_of(tmp_path, files, message):
+def test_doubtful_folders_are_refused(tmp_path, files, message):
     for file in files:
         save(tmp_path / file, noise(8, 8))
-    with pytest.warns(UserWarning, match=message):
-        assert len(load(tmp_path).classes) == 2
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "levels"),
+    [
+        ("{site}/{label}/patient_{patient}", None),
+        ("{site}/train/{label}/P{patient}", None),
+        ("{label}/{site}/{patient}", ("class", "site", "patient")),
+        ("train/{patient}/2024/{site}/{label}", ("split", "patient", "unused", "site", "class")),
+    ],
+)
+def test_levels_of_folders(tmp_path, pattern, levels):
+    facts = [("Oslo", "cat", 1), ("Oslo", "cat", 1), ("Oslo", "dog", 2), ("Rome", "dog", 3)]
+    for n, (site, label, patient) in enumerate(facts):
+        grey(tmp_path / pattern.format(site=site, label=label, patient=patient) / f"{n}.png", n)
+    dataset = load(tmp_path, levels=levels)
+    assert values(dataset) == [0, 1, 2, 3]
+    assert (dataset.sites, dataset.classes) == (("Oslo", "Rome"), ("cat", "dog"))
+    found = [column.tolist() for column in (dataset.site, dataset.y, dataset.patient)]
+    assert found == [[0, 0, 0, 1], [0, 0, 1, 1], [0, 0, 1, 2]]
+    with pytest.raises(InputError, match="lists 1 beside the split"):
+        load(tmp_path, levels=("class",))
+
+
+@pytest.mark.parametrize("file", ["Graz/cat/1.nrrd", "Graz/scans.zip", "Oslo/cat/2.heic"])
+def test_files_that_may_be_samples_are_never_left_out(tmp_path, file):
+    for name in ("cat", "dog"):
+        grey(tmp_path / "Oslo" / name / "1.png", 0)
+    for name in ("Oslo/README", "Oslo/cat/1.xml", "all.zip"):
+        (tmp_path / name).touch()
+    assert len(load(tmp_path).y) == 2
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(InputError, match=f"{file} cannot be read"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("copy", ["test/cat/3.jpg", "test/cat/other.bmp"])
+def test_a_picture_in_two_formats_is_refused_wherever_they_lie(tmp_path, copy):
+    for n in range(8):
+        save(tmp_path / "train" / ("dog", "cat")[n % 2] / f"{n}.png", noise(16, 16, seed=n))
+    save(tmp_path / copy, noise(16, 16, seed=99))
+    assert len(load(tmp_path).y) == 9
+    save(tmp_path / copy, noise(16, 16, seed=3))
+    with pytest.raises(InputError, match=r"3\.png are one picture in two formats"):
+        load(tmp_path)
 
 
 def test_two_masks_of_one_image_are_refused(tmp_path):
@@ -103,7 +153,7 @@ def test_isic19_needs_its_table_and_prefers_the_lightyear_authors(tmp_path):
     (tmp_path / "fl_metadata.csv").write_text(rows)
     dataset = load(tmp_path)
     assert names(dataset.site, dataset.sites) == ["4", "4", "5"]
-    assert dataset.role.tolist() == [0, 1, 2]
+    assert dataset.subset.tolist() == [0, 1, 2]
 
 
 def test_camelyon17_with_the_lightyear_authors_split(tmp_path):
@@ -114,5 +164,7 @@ def test_camelyon17_with_the_lightyear_authors_split(tmp_path):
         (tmp_path / f"{name}.csv").write_text("\n".join([header, *lines]))
     for x in range(3):
         grey(tmp_path / "patches" / slide / f"patch_{slide}_x_{x}_y_9.png", x)
-    with pytest.warns(UserWarning, match="patients that were trained on"):
-        assert load(tmp_path).role.tolist() == [2, 0, 1]
+    with pytest.raises(InputError, match="patient 4 is in two splits"):
+        leaks.check(load(tmp_path))
+    leaks.check(dataset := load(tmp_path, ignore_columns=("patient",)))
+    assert dataset.subset.tolist() == [2, 0, 1]

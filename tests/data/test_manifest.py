@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,7 @@ def test_a_clean_manifest(manifest):
     assert names(dataset.y, dataset.classes) == ["benign", "malignant"] * 2
     assert names(dataset.site, dataset.sites) == ["1", "1", "2", "10"]
     assert dataset.patient.tolist() == [0, 0, 1, 2]
-    assert dataset.role.tolist() == [0, 0, 1, 2]
+    assert dataset.subset.tolist() == [0, 0, 1, 2]
 
 
 AS_SAVED = {
@@ -46,6 +48,10 @@ AS_SAVED = {
     "full-width digits": lambda text: text.replace(",7,", ",７,", 1),
     "case": lambda text: text.replace("benign", "Benign", 1),
     "other headers": lambda text: text.replace("site,patient,split", "client_id,Patients,subset"),
+    "looser headers": lambda text: "where,dx,clinic,case_id,usage" + text[text.index("\n") :],
+    "ids": lambda text: re.sub(r"scans/|\.png", "", text.replace("path", "image_id")),
+    "names": lambda text: text.replace("scans/", ""),
+    "stray marks": lambda text: text.replace("benign,2", "benign.,2"),
     "a note over lines": lambda text: text.replace("split", "split,note").replace(
         "test", 'test,"a\nb"'
     ),
@@ -65,16 +71,12 @@ def test_names_survive_each_encoding(manifest, encoding):
 
 
 def test_names_that_look_blank(manifest):
-    text = CLEAN.replace("benign", "-").replace("malignant", "+").replace(",2,", ",NA,")
-    with pytest.warns(UserWarning, match="NA is read as a site's name"):
-        dataset = load(manifest(text))
-    assert (dataset.classes, dataset.sites) == (("+", "-"), ("1", "10", "NA"))
+    text = CLEAN.replace("benign", "-").replace("malignant", "+")
+    assert load(manifest(text)).classes == ("+", "-")
 
 
-@pytest.mark.parametrize(("old", "new"), [("patient", "case_id"), ("split", "usage")])
-def test_a_column_that_looks_meant_is_warned_of(manifest, old, new):
-    with pytest.warns(UserWarning, match=f"not used: {new}. If one is the {old},"):
-        load(manifest(CLEAN.replace(old, new)))
+def test_symbols_that_could_pass_for_another_encoding(manifest):
+    assert load(manifest(CLEAN.replace("benign", "°C"))).classes[1] == "°C"
 
 
 def test_utf_16_and_numbers_for_labels(manifest):
@@ -85,16 +87,15 @@ def test_utf_16_and_numbers_for_labels(manifest):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("scans/1", "scans/9", r"row 3: there is no file .*9\.png"),
+        ("scans/1", "scans/9", r"row 3: There is no file .*9\.png"),
         ("1.png,malignant", "1.png,", "row 3: the label is empty"),
         ("1.png,malignant", "1.png,N/A", "row 3: the label is empty"),
         (",8,", ",#DIV/0!,", "row 4: the patient is empty"),
         ("8,validation", '8,validation,"', "row 4: a quote is never closed"),
         ("scans/1", "scans/0", "row 3 repeats the image of .*row 2"),
-        (",8,", ",7,", "row 4: patient 7 has another split"),
+        (",2,", ",NA,", "row 4: the site is empty"),
         ("test\n", "holdout\n", "row 5: the split is 'holdout'"),
         ("test\n", "test,extra\n", "row 5 has 6 cells"),
-        ("path,", "where,", "Call that column path"),
     ],
 )
 def test_a_bad_row_is_named(manifest, old, new, message):
@@ -106,7 +107,7 @@ def test_a_corrupt_image_is_named(manifest, tmp_path):
     image = tmp_path / "scans" / "2.png"
     save(image, noise(4, 4))
     image.write_bytes(image.read_bytes()[:50])
-    with pytest.raises(InputError, match=r"row 4: cannot read .*2\.png"):
+    with pytest.raises(InputError, match=r"row 4: Cannot read .*2\.png"):
         load(manifest(CLEAN))
 
 
@@ -118,7 +119,7 @@ def test_a_nan_pixel_is_named(manifest, tmp_path):
 
 def test_a_mask_of_another_size_is_named(manifest, tmp_path):
     grey(tmp_path / "mask.png", 255, side=5)
-    with pytest.raises(InputError, match=r"row 3: the mask .*mask\.png is 5×5"):
+    with pytest.raises(InputError, match=r"row 3: The mask .*mask\.png is 5×5"):
         load(manifest("path,mask\nscans/0.png,scans/1.png\nscans/2.png,mask.png\n"))
 
 
@@ -142,4 +143,32 @@ def test_isic19_as_flamby_distributes_it(tmp_path):
     (tmp_path / "train_test_split").write_text("\n".join(lines))
     dataset = load(tmp_path)
     assert values(dataset) == pytest.approx([0, 100, 200], abs=1)
-    assert (dataset.site.tolist(), dataset.role.tolist()) == ([0, 0, 1], [0, 0, 2])
+    assert (dataset.site.tolist(), dataset.subset.tolist()) == ([0, 0, 1], [0, 0, 2])
+
+
+@pytest.fixture
+def sorted_scans(tmp_path):
+    for n, folder in enumerate(["Oslo/ill", "Oslo/well", "Rome/ill", "Rome/well"]):
+        grey(tmp_path / folder / f"IMG_{n}.png", n)
+    return tmp_path
+
+
+@pytest.mark.parametrize("header", ["Image ID,MRN", "id,MRN,diagnosis"])
+def test_a_table_in_the_folder_adds_to_its_levels(sorted_scans, header):
+    rows = ["IMG_0,7,ill", "IMG_1,7,well", "IMG_2,8,ill", "IMG_3,9,well"]
+    rows = [row.split(",")[: header.count(",") + 1] for row in rows]
+    (sorted_scans / "ids.csv").write_text("\n".join([header, *map(",".join, rows)]))
+    dataset = load(sorted_scans)
+    assert (dataset.site.tolist(), dataset.y.tolist()) == ([0, 0, 1, 1], [0, 1, 0, 1])
+    assert dataset.patient.tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(["ill", "well"], "does not list .*IMG_2"), (["ill"] * 4, "row 3: the label is not that of")],
+)
+def test_a_table_in_the_folder_does_not_overrule_it(sorted_scans, labels, message):
+    rows = [f"IMG_{n}.png,{label}" for n, label in enumerate(labels)]
+    (sorted_scans / "notes.csv").write_text("\n".join(["file,label", *rows]))
+    with pytest.raises(InputError, match=message):
+        load(sorted_scans)

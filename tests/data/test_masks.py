@@ -155,8 +155,14 @@ def test_settings_that_would_empty_the_masks_are_refused(read, options, message)
         read(ONE, **options)
 
 
-def test_ones_beside_255s_are_warned_of_from_the_cache_too(read, tmp_path):
-    with pytest.warns(UserWarning, match="with 1 and .* with 255"):
+def test_ones_beside_255s_need_a_decision(read):
+    with pytest.raises(InputError, match=r"with 1 and .* with 255"):
         read(ONE, 255 * ONE)
-    with pytest.warns(UserWarning, match="with 1 and .* with 255"):
-        load(tmp_path)
+    np.testing.assert_array_equal(read(ONE, 255 * ONE, mask_threshold=0).y, [ONE, ONE])
+
+
+def test_a_warning_comes_from_the_cache_too(read, tmp_path):
+    with pytest.warns(UserWarning, match="holds a value of data.ignore"):
+        read(ONE, ignore=(9,))
+    with pytest.warns(UserWarning, match="holds a value of data.ignore"):
+        load(tmp_path, ignore=(9,))

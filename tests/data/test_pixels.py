@@ -5,10 +5,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, ImageOps
 
 from lightyear_jax import InputError, build
-from lightyear_jax.data import pixels
+from lightyear_jax.data.formats import pictures
 from tests.data.files import load, noise, save
 from tests.helpers import TINY, small_images
 
@@ -37,19 +38,71 @@ SAVED = {
 )
 def test_mixed_kinds_of_number_share_a_white(tmp_path, files):
     for index, file in enumerate(files):
-        save(tmp_path / str(index) / file, SAVED[file])
-    x = load(tmp_path).x
-    np.testing.assert_allclose(x[..., 0] / pixels.white(x), [PICTURE / 255] * len(files), 1e-6)
+        save(tmp_path / str(index) / file, np.roll(SAVED[file], index, 1))
+    dataset, wanted = load(tmp_path), [np.roll(PICTURE, n, 1) / 255 for n in range(len(files))]
+    np.testing.assert_allclose(dataset.x[..., 0] / dataset.white, wanted, 1e-6)
 
 
 def test_scales_that_cannot_be_matched(tmp_path):
     save(tmp_path / "a" / "0.png", PICTURE)
-    save(tmp_path / "b" / "0.tif", PICTURE * np.uint16(4))
-    with pytest.warns(UserWarning, match="far darker"):
-        load(tmp_path)
     save(tmp_path / "b" / "0.tif", 8 * np.float32(PICTURE) - 1000)
     with pytest.raises(InputError, match="no white to match"):
         load(tmp_path)
+
+
+def test_12_bits_in_16_need_saying_only_beside_other_pictures(tmp_path):
+    deep = np.rint(PICTURE[::-1] / 255 * 4095).astype(np.uint16)
+    for name in "ab":
+        save(tmp_path / name / "0.png", deep)
+    assert (load(tmp_path).white, load(tmp_path, bits=12).white) == (None, 4095)
+    with pytest.raises(InputError, match="more than data.bits = 10"):
+        load(tmp_path, bits=10)
+    save(tmp_path / "a" / "0.png", PICTURE)
+    with pytest.raises(InputError, match="Set data.bits"):
+        load(tmp_path)
+    np.testing.assert_array_equal(load(tmp_path, bits=12).x[..., 0], [deep[::-1], deep])
+
+
+@pytest.mark.parametrize(("dtype", "whites"), [("f4", (1, 255)), ("u2", (4095, 65535))])
+def test_sites_on_different_scales_are_refused(tmp_path, dtype, whites):
+    x = np.array([PICTURE / 255 * white for white in whites for _ in "ab"], dtype)
+    arrays = {"x": x, "y": [0, 1, 0, 1], "site": ["Oslo", "Oslo", "Rome", "Rome"]}
+    for image, label, site in zip(*arrays.values(), strict=True):
+        save(tmp_path / site / str(label) / "0.tif", image)
+    for source in (arrays, tmp_path):
+        with pytest.raises(InputError, match="differ in scale.*Oslo"):
+            load(source)
+        np.testing.assert_array_equal(load(source, window="none").x[..., 0], x)
+
+
+DEEP = noise(6, 10, 3) * np.uint16(251)
+TIFFS = {
+    "planar": (DEEP.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}, DEEP),
+    "lzw": (DEEP, {"compression": "lzw", "byteorder": ">"}, DEEP),
+    "alpha": (DEEP[..., [0, 1, 2, 0]], {"extrasamples": ["unassalpha"]}, DEEP),
+    "white is zero": (65535 - DEEP[..., 0], {"photometric": "miniswhite"}, DEEP[..., :1]),
+    "bytes, white is zero": (255 - PICTURE, {"photometric": "miniswhite"}, PICTURE[..., None]),
+    "turned": (np.rot90(DEEP), {"extratags": [(274, "H", 1, 6)]}, DEEP),
+    "doubles": (PICTURE / 2, {}, PICTURE[..., None] / 2),
+    "pages": (noise(5, 6, 10), {"photometric": "minisblack"}, noise(5, 6, 10)[..., None]),
+}
+
+
+@pytest.mark.parametrize("kind", TIFFS)
+def test_tiff(tmp_path, kind):
+    stored, settings, wanted = TIFFS[kind]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        tifffile.imwrite(tmp_path / name / "0.tif", stored, **settings)
+    np.testing.assert_array_equal(load(tmp_path).x[0], wanted)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_turning_is_as_pillow_does_it(tmp_path, orientation):
+    save_turned(tmp_path / "0.png", PICTURE, orientation)
+    with Image.open(tmp_path / "0.png") as image:
+        wanted = ImageOps.exif_transpose(image)
+    np.testing.assert_array_equal(pictures.turned(PICTURE, orientation), wanted)
 
 
 def test_16_bit_colour_keeps_its_low_bits(tmp_path):

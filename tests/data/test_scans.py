@@ -10,8 +10,9 @@ import pydicom
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.data.readers import media, nifti
-from tests.data.files import load
+from lightyear_jax.data.formats import volumes
+from lightyear_jax.data.formats.media import Media
+from tests.data.files import load, noise, save, tags, write_dicom
 
 DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
 NIFTI = Path(nibabel.__file__).parent / "tests" / "data"
@@ -31,7 +32,7 @@ def test_ct_is_in_hounsfield_units_or_in_a_window(tmp_path):
     units = slices(tmp_path, "CT_small.dcm", RescaleSlope=2).pixel_array * 2.0 - 1024
     dataset = load(tmp_path)
     np.testing.assert_array_equal(dataset.x[0, ..., 0], units)
-    assert (dataset.coding, dataset.patient.tolist()) == ({"window": "none"}, [0, 1])
+    assert (dataset.coding["window"], dataset.patient.tolist()) == ("none", [0, 1])
     wanted = np.clip((units - 39.5) / 399 + 0.5, 0, 1)
     np.testing.assert_allclose(load(tmp_path, window=(40, 400)).x[0, ..., 0], wanted, atol=1e-6)
 
@@ -47,7 +48,7 @@ def test_a_files_own_window_is_that_of_pydicom(tmp_path, kind, curve):
 
 def test_every_encoding_of_a_slice_reads_alike():
     names = ["", "_bigendian", "_implicit", "_RLE", "_jp2klossless", "_padded"]
-    first, *others = (media.read(DICOM / f"MR_small{name}.dcm", "", "file")[0] for name in names)
+    first, *others = (Media.of(DICOM / f"MR_small{name}.dcm").read("file") for name in names)
     np.testing.assert_array_equal(others, [first] * 5)
 
 
@@ -55,7 +56,7 @@ def test_each_sample_file_is_read_or_refused():
     outcomes = []
     for file in [*DICOM.glob("*.dcm"), *NIFTI.glob("*.nii*")]:
         try:
-            header, (values, _) = media.header(file, ""), media.read(file, "", "none")
+            header, values = Media.of(file).header, Media.of(file).read("none")
         except InputError as error:
             outcomes.append(file.name in str(error))
         else:
@@ -71,11 +72,13 @@ def test_a_volume_is_the_same_in_any_stored_orientation(tmp_path, codes):
     wanted = nibabel.as_closest_canonical(scan).get_fdata()[::-1, ::-1].T
     turn = turns.ornt_transform(nibabel.io_orientation(scan.affine), turns.axcodes2ornt(codes))
     (turned := scan.as_reoriented(turn)).to_filename(file := tmp_path / "scan.nii.gz")
-    np.testing.assert_array_equal(nifti.read(file, "")[..., 0], wanted)
-    nifti.write_mask(np.uint8(wanted > 9000), file, mask := tmp_path / "mask.nii")
+    np.testing.assert_array_equal(volumes.read(file)[..., 0], wanted)
+    volumes.write_mask(
+        np.uint8(wanted > 9000), volumes.header(file).grid, file, mask := tmp_path / "mask.nii"
+    )
     np.testing.assert_array_equal(nibabel.load(mask).get_fdata(), turned.get_fdata() > 9000)
-    np.testing.assert_array_equal(
-        nifti.read_mask(mask, NIFTI / "anatomical.nii", ""), wanted > 9000
+    assert volumes.are_alike(
+        volumes.header(mask).grid, volumes.header(NIFTI / "anatomical.nii").grid
     )
 
 
@@ -101,3 +104,31 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
     with pytest.raises(InputError, match=r"pip install '\.\[medical\]'"):
         load(tmp_path)
+
+
+def test_grey_colour_and_pictures_share_a_scale(tmp_path):
+    x = noise(6, 8, 8)
+    table = {}
+    for colour in ("Red", "Green", "Blue"):  # of 8 bits, each in a 16-bit word
+        table[f"{colour}PaletteColorLookupTableDescriptor"] = [256, 0, 8]
+        table[f"{colour}PaletteColorLookupTableData"] = np.arange(256, dtype="<u2").tobytes()
+    write_dicom(tmp_path / "a" / "0.dcm", x[0])
+    write_dicom(tmp_path / "a" / "1.dcm", 255 - x[1], "MONOCHROME1")
+    write_dicom(tmp_path / "a" / "2.dcm", np.stack([x[2]] * 3, -1), "RGB")
+    write_dicom(tmp_path / "a" / "3.dcm", x[3], "PALETTE COLOR", **table)
+    write_dicom(tmp_path / "b" / "4.dcm", np.rint(x[4] / 255 * 4095).astype("u2"), bits=12)
+    save(tmp_path / "b" / "5.png", x[5])
+    dataset = load(tmp_path)
+    np.testing.assert_allclose(dataset.x / dataset.white, np.stack([x / 255] * 3, -1), atol=2e-4)
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_a_voi_lookup_table(tmp_path, bits):
+    curve = np.rint((2**bits - 1) * np.linspace(0, 1, 512) ** 2).astype("<u2")
+    table, stored = tags(), noise(8, 8) * np.uint16(4)
+    table.add_new("LUTDescriptor", "US", [512, 300, bits])
+    table.add_new("LUTData", "OW", curve.tobytes())
+    for name in "ab":
+        write_dicom(tmp_path / name / "0.dcm", stored, VOILUTSequence=[table])
+    wanted = curve[np.clip(stored.astype(int) - 300, 0, 511)] / (2**bits - 1)
+    np.testing.assert_allclose(load(tmp_path).x[0, ..., 0], wanted, atol=1e-6)

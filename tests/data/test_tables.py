@@ -37,7 +37,7 @@ def test_features_as_people_save_them(tmp_path, form):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("40", "NA", "row 3: age is empty"),
+        ("40", "NA", "row 3: the age is empty"),
         ("40", "40 y", "row 3: age is '40 y'"),
         ("40", '"1,040"', "separators of thousands"),
         ("40", "4,0", "5 cells under 4 headers"),
@@ -88,7 +88,7 @@ def test_a_hub_folder_of_images(tmp_path):
         dataset = load(tmp_path)
     np.testing.assert_array_equal(dataset.x, x[:5])
     assert (dataset.classes, dataset.y.tolist()) == (("dog", "cat"), [1, 0, 1, 0, 0])
-    assert dataset.role.tolist() == [0, 0, 0, 1, 1]
+    assert dataset.subset.tolist() == [0, 0, 0, 1, 1]
 
 
 def test_masks_tokens_and_vectors_in_parquet(tmp_path):

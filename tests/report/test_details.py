@@ -28,7 +28,7 @@ def read(path):
 
 def card_of(y, outputs, clients, classes="abc", x=None):
     y, clients = np.array(y), np.array(clients)
-    dataset = Dataset(x, y, 0 * clients, tuple(classes), clients, ("north", "south"))
+    dataset = Dataset(x, y, tuple(classes), 0 * clients, clients, ("north", "south"))
     return Scorecard(dataset, Answers(np.arange(len(y)), np.array(outputs), clients))
 
 

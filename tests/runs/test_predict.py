@@ -1,12 +1,14 @@
-import dataclasses
+import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
 from PIL import Image
 
-from lightyear_jax import InputError
-from tests.helpers import run_tiny, small_images
+from lightyear_jax import InputError, load
+from lightyear_jax.runs import upgrades
+from tests.helpers import FIXTURES, run_tiny, small_images
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = small_images()["x_test"][:4]
@@ -65,8 +67,38 @@ def test_standardised_images_are_refused(result):
         result.predict((X - X.mean()) / X.std())
 
 
-def test_a_run_that_did_not_record_its_white():
-    result = run_tiny()
-    about = {key: value for key, value in result._description.items() if key != "white"}
-    older = dataclasses.replace(result, _description=about)
-    np.testing.assert_allclose(older.predict(X / 255), result.predict(X), atol=1e-4)
+def test_no_sample_depends_on_the_rest_of_its_batch(result):
+    batch = np.stack([X[0] / 255, np.float32(X[1]), X[2] / 25, 0.0 * X[3]])
+    np.testing.assert_array_equal(
+        result.standardised(batch), np.concatenate(list(map(result.standardised, batch)))
+    )
+
+
+def test_features_are_never_rescaled():
+    x = np.random.default_rng(0).random((40, 3), np.float32)
+    config = {"data.mean": 0, "data.std": 1, "data.clients": 2}
+    result = run_tiny(config, data={"x": x, "y": np.arange(40) % 2})
+    rows = np.float32([[0.5, 0, 1], [200, 100, 0]])
+    np.testing.assert_array_equal(result.standardised(rows)[:, 0, 0], rows)
+
+
+@pytest.mark.parametrize(
+    ("stored", "white"),
+    [
+        ({"mean": [80], "std": [50]}, 255),
+        ({"mean": [-500], "std": [600]}, None),
+        ({"mean": [900], "std": [500], "white": 65535}, None),
+        ({"mean": [30000], "std": [9000], "white": 65535}, 65535),
+        ({"mean": [0.5] * 3, "std": [0.2] * 3, "white": None, "coding": {"window": "none"}}, 1),
+    ],
+)
+def test_the_white_of_a_run_of_format_1(stored, white):
+    assert upgrades.preprocessing(stored | {"image": [7, 7, len(stored["mean"])]})["white"] == white
+
+
+def test_a_run_that_stored_no_white_task_or_coding(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format_1" / "scaffold", tmp_path / "run")
+    stored = json.loads((folder / "run.json").read_text())
+    about = {key: one for key, one in stored.items() if key not in ("white", "task", "coding")}
+    (folder / "run.json").write_text(json.dumps(about))
+    np.testing.assert_allclose(load(folder).predict(X / 255), load(folder).predict(X), atol=1e-4)

@@ -10,6 +10,7 @@ from scipy import stats
 from lightyear_jax import build
 from lightyear_jax.compute.samples import Listing
 from lightyear_jax.data import statistics
+from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.methods.rounds.turn import sample_cohort
 from lightyear_jax.runs import placement
@@ -81,4 +82,6 @@ def test_hosts_pool_the_statistics_of_their_own_rows(monkeypatch):
     )
     wanted = x.mean((0, 1, 2)), x.std((0, 1, 2))
     x[hands[1]] = np.nan
-    assert_close(statistics.of_channels(x, hands, local, DataOptions()), wanted, 1e-6)
+    assert_close(
+        statistics.of_channels(Dataset(x, x, ()), hands, local, DataOptions()), wanted, 1e-6
+    )

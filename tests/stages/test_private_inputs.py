@@ -119,7 +119,7 @@ def test_a_category_or_a_letter_of_one_client_is_refused(tmp_path):
         for note, row in zip(["note", *(f"n{n}" for n in range(72))], rows, strict=True)
     ]
     (tmp_path / "notes.csv").write_text("\n".join(rows))
-    with pytest.warns(match="no features"), pytest.raises(InputError, match="note is left out"):
+    with pytest.raises(InputError, match="show that note is an identifier"):
         build(PRIVATE | UNIT | {"data.source": tmp_path / "notes.csv"})
 
     users = {name: {"x": [f"ab{last}"] * 4, "y": list("abab")} for name, last in ("pa", "qa", "rz")}

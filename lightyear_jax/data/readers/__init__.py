@@ -1,1 +1,1 @@
-"""Each kind of file or folder that a dataset is read from."""
+"""Each kind of source, decoded into a table. No reader decides what a column means."""

@@ -1,225 +1,197 @@
-"""Sources that are arrays already: `.npz` files, and mappings passed from Python."""
+"""Sources of arrays: `.npz` and IDX files, and mappings passed from Python."""
 
 import functools
+import gzip
+import math
+import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import ROLE_NAMES, SHRINK, Dataset, Role, Rows, encode
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import roles
+from lightyear_jax.data.dataset import SHRINK, SUBSET_NAMES, Rows, Subset
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.readers import array_keys, columns, masks, targets
+from lightyear_jax.data.table import Table, bare
 from lightyear_jax.host import files, machine
 
-_PLAIN = DataOptions()
-_ABSENT = ["", "None", "nan"]
+_SUBSETS = "|".join(sorted(SUBSET_NAMES, key=len, reverse=True))
+_OF_SUBSET = re.compile(rf"(?i:({_SUBSETS}))(?:[ _-]|(?=[A-Zxy]))(.+)|(.+?)[ _-]?(?i:({_SUBSETS}))")
+_ROWS = re.compile("ind(ex|ices)|idxs?|ids|rows")
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-\w+(\.gz)?$")
 
 
-class Archive:
-    """An open `.npz`. Its members are read one by one, and never unpickled."""
-
-    def __init__(self, file: zipfile.ZipFile) -> None:
-        self.file = file
-        self.members = {Path(member.filename).stem: member for member in file.infolist()}
-
-    def require_ram(self, keys: Iterable[str]) -> None:
-        size = sum(self.members[key].file_size for key in keys)
-        machine.require_ram(2 * size, f"Loading {self.file.filename}", SHRINK)
-
-    def read(self, key: str) -> Rows:
-        with self.file.open(self.members[key]) as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Archive]:
+def read_npz(path: Path, options: DataOptions) -> dict[str, Any]:
+    """Nothing is unpickled: an array of objects that the data does not need is None."""
+    ignored, arrays = set(map(bare, options.ignore_columns or ())), dict[str, Any]()
     try:
-        with zipfile.ZipFile(path) as file:
-            yield Archive(file)
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member.filename).stem: member for member in archive.infolist()}
+            arrays = dict.fromkeys(members)
+            members = {key: member for key, member in members.items() if bare(key) not in ignored}
+            size = sum(member.file_size for member in members.values())
+            machine.require_ram(2 * size, f"Loading {path}", SHRINK)
+            for key, member in members.items():
+                try:
+                    with archive.open(member) as file:
+                        arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                except ValueError:
+                    if _role(key) or roles.is_identifier(key):
+                        raise
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, OSError) as error:
         raise InputError(
             f"Cannot read {path}: {error}. Save plain arrays (no Python objects) with numpy.savez."
         ) from None
+    return arrays
 
 
-def read_npz(path: Path, options: DataOptions = _PLAIN) -> Dataset:
-    with opened(path) as archive:
-        keys = array_keys.understand(archive.members, str(path))
-        archive.require_ram(keys.used)
-        arrays: dict[str, Any] = dict.fromkeys(archive.members)
-        for key in keys.used:
-            try:
-                arrays[key] = archive.read(key)
-            except ValueError:
-                if key not in keys.guessed:
-                    raise
-    return from_arrays(arrays, str(path), options)
+def idx_files(folder: Path) -> dict[str, Path]:
+    """Under the keys `x`, `y`, `x_test` and `y_test`."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if (match := _IDX_NAME.search(path.name)) and path.is_file():
+            key = ("x" if match[2] == "images" else "y") + ("" if match[1] == "train" else "_test")
+            if key in found and path.name.removesuffix(".gz") != found[key].name:
+                raise InputError(
+                    f"{folder} holds both {found[key].name} and {path.name}. Keep one set a folder."
+                )
+            found.setdefault(key, path)
+    return found
 
 
-def from_arrays(arrays: Mapping[str, Any], origin: str, options: DataOptions = _PLAIN) -> Dataset:
-    keys, parts = array_keys.understand(arrays, origin), {}
-    for role, (x_key, y_key) in sorted(keys.pairs.items()):
-        x, y = _array(arrays, x_key, origin), _array(arrays, y_key, origin)
-        has_masks = x.ndim == 4 and x.shape == y.shape and min(x.shape[1:]) > 1
-        x = as_images(
-            x,
-            f"{x_key} of {origin}",
-            options.axes or ("dhw" if has_masks and x.shape[3] > 4 else None),
-        )
-        parts[role] = x, _labels(y, x, f"{y_key} of {origin}")
-    kinds = {(x.shape[1:], x.dtype.name, y.shape[1:]) for x, y in parts.values()}
-    if len(kinds) > 1:
-        raise InputError(f"The splits of {origin} differ in shape or type: {kinds}. Match them.")
-    _check_scales({keys.pairs[role][0]: x for role, (x, _) in parts.items()}, origin)
-    x, y = (np.concatenate(column) for column in zip(*parts.values(), strict=True))
-    roles = np.concatenate([np.full(len(part[0]), role, np.int8) for role, part in parts.items()])
-    if y.ndim > 2:
-        each = [masks.Mask.of(f"row {row}", mask) for row, mask in enumerate(y)]
-        y, classes = masks.encode(each, options, origin)
-    else:
-        y, classes = targets.of_array(y, options, origin)
-    training = len(parts[Role.TRAIN][0])
-    facts = _facts(arrays, keys, training, origin)
-    if "split" in facts:
-        roles[:training] = [ROLE_NAMES[name.lower()] for name in facts["split"]]
-    (site, sites), (patient, _) = (_codes(facts.get(k), len(x)) for k in ("site", "patient"))
-    return Dataset(x, y, roles, classes, site, sites, patient)
-
-
-def as_images(x: Rows, origin: str, axes: str | None = None) -> Rows:
-    """[images, height, width, channels], or volumes with a depth, of uint8, uint16 or float32."""
-    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4, 5) or not x.size:
-        raise InputError(
-            f"{origin} has shape {x.shape} and type {x.dtype}. "
-            "Give numbers of shape [images, height, width] or [images, height, width, channels]; "
-            "volumes have a depth before the height."
-        )
-    if x.ndim == 5:
-        axes = axes or ("chw" if x.shape[1] <= 4 < x.shape[4] else "hwc")
-    elif x.ndim == 4:
-        axes = axes or _axes(x.shape, origin)
-    if x.ndim > 3 and axes == "chw":
-        x = np.moveaxis(x, 1, -1)
-    has_channels = x.ndim == 5 or (x.ndim == 4 and axes != "dhw")
-    x = x[:, None, None] if x.ndim == 2 else x if has_channels else x[..., None]
-    if x.dtype.kind != "f" and x.min() >= 0 and x.max() < 2**16:
-        wide = x.dtype == np.uint16 or x.max() > 255
-        return x.astype(np.uint16 if wide else np.uint8, copy=False)
-    with np.errstate(over="ignore"):
-        x = x.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
-        raise InputError(
-            f"Row {finite.argmin()} of {origin} has a NaN or infinite pixel. Mend or remove it."
-        )
-    return x
-
-
-def _array(arrays: Mapping[str, Any], key: str, origin: str) -> Rows:
+def read_idx(path: Path) -> Rows:
     try:
-        return np.asarray(arrays[key])
-    except ValueError:
-        raise InputError(f"The rows of {key} of {origin} differ in shape. Give them one.") from None
+        with path.open("rb") as raw:
+            packed = raw.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if packed else path.open("rb") as file:
+            zeros, kind, rank = np.frombuffer(file.read(4), ">u2,u1,u1")[0].tolist()
+            if zeros or kind not in _IDX_TYPES:
+                raise ValueError("it has no IDX header")
+            shape = np.frombuffer(file.read(4 * rank), ">u4").tolist()
+            size = math.prod(shape) * np.dtype(_IDX_TYPES[kind]).itemsize
+            machine.require_ram(2 * size, f"Loading {path}", SHRINK)
+            # One byte more makes gzip check its CRC, and exposes a file that is too long.
+            return np.frombuffer(file.read(size + 1), _IDX_TYPES[kind]).reshape(shape)
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Replace it.") from None
 
 
-def _axes(shape: tuple[int, ...], origin: str) -> str:
-    _, first, middle, last = shape
-    if last <= 4 or middle <= 4:
-        return "hwc"
-    if first <= 4:
-        if middle != last and first in (2, 4):
-            warn(f"{origin}, {shape}, is read as channels first. If not, set data.axes = hwc.")
-        return "chw"
-    if middle == last or last > 16:
-        if not first == middle == last:
-            warn(
-                f"{origin}, {shape}, is read as volumes. Set data.axes to dhw if they are; for "
-                "images of many channels, to hwc (channels last) or chw (channels first)."
-            )
-        return "dhw"
-    return "hwc"
-
-
-def _check_scales(splits: Mapping[str, Rows], origin: str) -> None:
-    peaks = {key: float(x.max()) for key, x in splits.items() if x.dtype.kind == "f"}
-    if peaks and 0 < min(peaks.values()) <= 1 and max(peaks.values()) > 127:
-        reach = ", ".join(f"{key} reaches {peak:g}" for key, peak in peaks.items())
-        raise InputError(f"The splits of {origin} differ in scale: {reach}. Put them on one.")
-
-
-def _labels(y: Rows, x: Rows, origin: str) -> Rows:
-    y = y[..., 0] if y.ndim in (2, x.ndim) and y.shape[-1] == 1 else y
-    y = y[:, 0] if y.ndim == x.ndim and y.shape[1] == 1 else y
-    if y.shape != x.shape[:-1] and not (y.ndim < 3 and y.shape[:1] == x.shape[:1] and y.size):
+def table_of(
+    arrays: Mapping[str, Any], origin: str, options: DataOptions, to_label: bool = False
+) -> Table:
+    """Keys such as `x`, `x_val` and `test_images` are one column. To label, the last split's."""
+    ignored = [
+        key for key in map(str, arrays) if bare(key) in map(bare, options.ignore_columns or ())
+    ]
+    parts: dict[Subset, dict[str, Rows]] = defaultdict(dict)
+    for key, value in arrays.items():
+        if value is not None and key not in ignored:
+            parts[_parsed(str(key))[0]][str(key)] = _array(value, f"{key} of {origin}")
+    if to_label:
+        found = [
+            own[name] for _, own in sorted(parts.items()) for name in _inputs(own, options)[:1]
+        ]
+        found = found[-1:] or [one for own in parts.values() for one in own.values()]
+        if len(found) != 1:
+            raise InputError(f"{origin} holds {', '.join(arrays)}. Call the inputs x.")
+        return Table(origin, {"x": np.atleast_2d(found[0])}, str)
+    if not _inputs(parts[Subset.TRAIN], options):
         raise InputError(
-            f"{origin} has shape {y.shape}. Give one label an image, {x.shape[:1]}, or one mask "
-            f"an image, {x.shape[:-1]}.{_advice(y)}"
+            f"{origin} holds {', '.join(map(str, arrays)) or 'nothing'}. "
+            "Give x and y, or MedMNIST's train_images and train_labels."
         )
-    if y.dtype.kind in "buif":
-        absent = ~np.isfinite(y).reshape(len(y), -1).all(axis=1)
-    else:
-        absent = np.isin(y := _text(y), _ABSENT).reshape(len(y), -1).any(axis=1)
-    if absent.any():
-        raise InputError(f"Row {absent.argmax()} of {origin} has no label. Mend or remove it.")
-    if y.ndim > 2 and y.dtype.kind == "U":
-        raise InputError(f"{origin} holds text. Give masks of numbers.")
-    return y.astype(np.uint8) if y.dtype == bool else y
+    sizes, pieces = {}, defaultdict[str, dict[Subset, Rows]](dict)
+    for subset, own in sorted(parts.items()):
+        for key, values in _rows(own, subset, origin, options).items():
+            if subset in pieces.get(name := _parsed(key)[1], ()):
+                raise InputError(
+                    f"{origin} has {key}, and another {name} for that split. Keep one."
+                )
+            twins = [one for one in pieces if _role(name) and _role(one) == _role(name)]
+            twins = [one for one in twins if subset not in pieces[one] and name not in pieces]
+            pieces[min(twins, key=len, default=name)][subset] = values
+            sizes[subset] = len(values)
+    columns = {name: _joined(name, own, sizes, origin) for name, own in pieces.items()}
+    if len(sizes) > 1:
+        given = [subset.name.lower() for subset, size in sizes.items() for _ in range(size)]
+        key = next((name for name in columns if _role(name) == "split"), "split")
+        columns[key] = [own or one for own, one in zip(columns.get(key, given), given, strict=True)]
+    columns |= dict.fromkeys(ignored, [None] * sum(sizes.values()))
+    return Table(origin, columns, lambda row: f"Row {row} of {origin}")
 
 
-def _advice(y: Rows) -> str:
-    is_one_hot = y.ndim > 2 and y.dtype.kind in "buif" and np.all(y.sum(-1) == 1)
-    return " For one-hot masks, take their argmax." if is_one_hot else ""
+def _parsed(key: str) -> tuple[Subset, str]:
+    """The split that a key names, and the rest of it."""
+    match = _OF_SUBSET.fullmatch(key)
+    if not (match and (roles.named(match[2] or match[3]) or "_" in key)):
+        return Subset.TRAIN, key
+    return SUBSET_NAMES[(match[1] or match[4]).lower()], match[2] or match[3]
 
 
-def _text(values: Rows) -> Rows:
+def _role(key: str) -> str | None:
+    role = roles.named(_parsed(key)[1])
+    return "label" if role == "mask" else role
+
+
+def _array(value: Any, origin: str) -> Rows:
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        raise InputError(f"The rows of {origin} differ in shape. Give them one.") from None
     if values.dtype.kind in "SO":
         decode = functools.cache(files.decode)  # a few names fill all rows
-        each = [decode(v) if isinstance(v, bytes) else str(v) for v in values.ravel()]
+        cells = ("" if cell is None else cell for cell in values.ravel())
+        each = [decode(cell) if isinstance(cell, bytes) else str(cell) for cell in cells]
         values = np.reshape(each, values.shape)
-    return np.char.strip(values.astype(str))
+    return np.char.strip(values) if values.dtype.kind == "U" else values
 
 
-def _facts(
-    arrays: Mapping[str, Any], keys: array_keys.Keys, rows: int, origin: str
+def _inputs(arrays: dict[str, Rows], options: DataOptions) -> list[str]:
+    given = [key for key in arrays if _parsed(key)[1] in (options.features or ())]
+    named = [name for name, one in arrays.items() if _role(name) == "input" and one.ndim > 1]
+    return given or sorted(named, key=lambda name: roles.rank(_parsed(name)[1], "input") or 0)
+
+
+def _rows(
+    arrays: dict[str, Rows], subset: Subset, origin: str, options: DataOptions
 ) -> dict[str, Rows]:
-    """The text of the site, patient and split of each of the training `rows`, where it is given."""
-    facts, unread = {}, list(keys.unread)
-    for fact, key in keys.facts.items():
-        values = _text(np.ravel(arrays[key]))
-        absent = np.isin(values, _ABSENT)
-        if key in keys.guessed and (
-            len(values) != rows
-            or absent.any()
-            or (fact == "split" and not columns.are_splits(values))
+    """The arrays of one split that have a row a sample. Others must not be meant to."""
+    inputs = _inputs(arrays, options)
+    count = len(arrays[inputs[0]]) if inputs else 0
+    found = {name: one for name, one in arrays.items() if count and one.shape[:1] == (count,)}
+    for name in sorted(arrays.keys() - found.keys()):
+        if (_role(name) and _role(name) not in map(_role, found)) or _ROWS.fullmatch(
+            _parsed(name)[1]
         ):
-            unread.append(key)
-        elif len(values) != rows:
             raise InputError(
-                f"{key} of {origin} has {len(values)} entries. Give one for each of {rows} images."
+                f"{name} of {origin} has {len(np.atleast_1d(arrays[name])):,} entries, for "
+                f"{count:,} {subset.name.lower()} samples. Give one for each, with the splits "
+                "as x, x_val and x_test; or list that key in data.ignore_columns."
             )
-        elif absent.any():
-            raise InputError(
-                f"Row {absent.argmax()} of {origin} has no {key}. Give it one, or remove it."
-            )
-        else:
-            facts[fact] = values
-    if unread:
-        warn(
-            f"Not used from {origin}: {', '.join(unread)}. The keys are x and y, x_val and y_val, "
-            "x_test and y_test; and site, patient and split, with a name for each row of x."
-        )
-    return facts
+    return {
+        name: one[:, 0] if one.shape[1:] == (1,) and name not in inputs else one
+        for name, one in found.items()
+    }
 
 
-def _codes(values: Rows | None, rows: int) -> tuple[Rows | None, tuple[str, ...]]:
-    """Codes for the leading rows, and -1 for the rest."""
-    if values is None:
-        return None, ()
-    codes, names = encode(values)
-    return np.pad(codes, (0, rows - len(codes)), constant_values=-1), names
+def _joined(name: str, pieces: dict[Subset, Rows], sizes: dict[Subset, int], origin: str) -> Any:
+    if len(pieces) < len(sizes):
+        if bare(name) in ("x", "y", "labels", "images"):
+            raise InputError(f"{origin} has {name} for only some splits. Give it for each.")
+        texts = {key: one.astype(str).tolist() for key, one in pieces.items() if one.ndim == 1}
+        return [cell for subset, size in sizes.items() for cell in texts.get(subset, [None] * size)]
+    kinds = {(one.dtype.kind == "f", one.dtype == np.uint16) for one in pieces.values()}
+    shapes = {one.shape[1:] for one in pieces.values()}
+    if len(shapes) > 1 or (len(kinds) > 1 and _role(name) == "input"):
+        raise InputError(f"The splits of {name} of {origin} differ in shape or type. Match them.")
+    return np.concatenate(list(pieces.values()))

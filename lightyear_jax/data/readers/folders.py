@@ -1,64 +1,160 @@
-"""Folders of images, as `[site/]class/image` or beside their masks."""
+"""A folder of images, whose levels are columns."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data.dataset import ROLE_NAMES, Role, natural_order
-from lightyear_jax.data.readers import mask_layouts, media
-from lightyear_jax.data.readers.image_files import Entry
-from lightyear_jax.data.readers.pictures import SUFFIXES
+from PIL import Image
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import roles
+from lightyear_jax.data.dataset import SUBSET_NAMES, natural_order
+from lightyear_jax.data.formats import media
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.readers import layouts
+from lightyear_jax.data.readers.layouts import Sample
+from lightyear_jax.data.table import Table
+from lightyear_jax.host import files
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _LAYOUTS = "Use class/image, site/class/image, or [site/]images/F beside masks/F."
+_OTHER_IMAGES = (".nrrd", ".mha", ".mhd", ".img", ".mgz", ".svs", ".ndpi", ".czi", ".heic", ".npy")
+_NOTES = re.compile(r".*\.(txt|md|json|xml|html?|pdf|docx?|[ct]sv|xlsx?|log|py|ya?ml)|[A-Z]+")
 _DEEPEST = 40
 
 
-def entries(root: Path) -> list[Entry]:
-    files = images_under(root)
-    found = []
-    for image, mask, folders in mask_layouts.pairs(root, files):
-        levels, role = _without_split(folders)
-        found.append(Entry(image, str(root), mask=mask, site="/".join(levels) or None, role=role))
-    found = found or _labelled(root, files)
-    for entry in found:
-        if (entry.site is None) != (found[0].site is None):
-            raise InputError(
-                f"{found[0].image} and {entry.image} lie at different depths. {_LAYOUTS}"
-            )
-    return found
-
-
-def images_under(root: Path) -> list[Path]:
-    """Pictures, and scans too unless they are the fewer, or have been saved as pictures."""
+def walk(root: Path) -> list[Path]:
+    """Every visible file, in natural order, but for the masks that `predict` has drawn."""
 
     def visible(name: str) -> bool:
-        return not name.startswith(".") and name.lower() not in _CLUTTER
+        return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Mend or remove it.")
 
-    images, scans, others = list[Path](), list[Path](), list[Path]()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        _check_descent(root, Path(folder))
-        subfolders[:] = filter(visible, subfolders)
-        for path in (Path(folder, name) for name in names if visible(name)):
-            if path.suffix.lower() in SUFFIXES:
-                images.append(path)
-            else:
-                (scans if media.is_scan(path) else others).append(path)
-    exported = {path.with_suffix("") for path in images}
-    wanted = [scan for scan in scans if scan.with_name(media.stem_of(scan)) not in exported]
-    images += wanted if len(wanted) >= len(images) else []
-    if not images:
+    found = []
+    for top, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        _check_descent(root, folder := Path(top))
+        is_ours = folder != root and "masks.csv" in names and _is_drawn(folder / "masks.csv")
+        subfolders[:] = [] if is_ours else filter(visible, subfolders)
+        found += [folder / name for name in names if visible(name) and not is_ours]
+    for link in (path for path in found if not path.exists()):
+        raise InputError(f"{link} links to nothing. Mend or remove it.")
+    return sorted(found, key=lambda path: natural_order(path.as_posix()))
+
+
+def samples(root: Path, paths: Sequence[Path], options: DataOptions, strict: bool) -> list[Sample]:
+    images = [path for path in paths if media.format_of(path)]
+    holders = {root, *(image.parent for image in images)}
+    unreadable = {*_OTHER_IMAGES, *Image.registered_extensions()} - {".pdf"}
+    for path in sorted(set(paths) - set(images)) if strict else ():
+        is_alone = path.parent not in holders and not _NOTES.fullmatch(path.name)
+        if path.parent != root and (is_alone or path.suffix.lower() in unreadable):
+            raise InputError(
+                f"{path} cannot be read, and may hold samples. Convert it to one of "
+                f"{', '.join(media.SUFFIXES)}, or move it out of {root}."
+            )
+    if strict and not images:
         raise InputError(f"{root} holds no images ({', '.join(media.SUFFIXES)}). {_LAYOUTS}")
-    if unused := sorted(set(scans) - set(images)):
-        warn(f"{len(unused)} scans, such as {unused[0]}, are unused, as pictures lie beside them.")
-    if others := [path for path in others if path.parent != root]:
-        warn(f"{len(others)} files under {root} are unused, being no images, such as {others[0]}.")
-    return sorted(images, key=lambda path: natural_order(path.as_posix()))
+    stacks = None if options.axes is None else options.axes == "dhw"
+    return layouts.samples(root, images, stacks, strict)
+
+
+def read(root: Path, paths: Sequence[Path], options: DataOptions, to_label: bool) -> Table:
+    found = samples(root, paths, options, strict=not to_label)
+    columns: dict[str, Any] = {"path": [sample.image for sample in found]}
+    if to_label and not found:
+        raise InputError(f"{root} holds no images, or only masks. Give the images.")
+    if to_label:
+        return Table(str(root), columns, lambda row: str(found[row].image))
+    if has_masks := found[0].mask is not None:
+        columns["mask"] = [sample.mask for sample in found]
+    columns |= levels(root, found, options, has_masks)
+    if not (has_masks or options.levels):
+        _refuse_unpaired(found, columns["class"])
+    return Table(str(root), columns, lambda row: str(found[row].image), mask_names(found))
+
+
+def levels(
+    root: Path, found: Sequence[Sample], options: DataOptions, has_labels: bool
+) -> dict[str, list[str]]:
+    """A column for each level of folders, under the name of its role."""
+    parents = defaultdict[tuple[str, ...], set[str]](set)
+    for folders in (distinct := {sample.folders for sample in found}):
+        parents[folders[:-1]].update(name.lower() for name in folders[-1:])
+    # Beside classes and no other split, `valid` is a class, as in valid/ and invalid/.
+    valid_is_a_class = not has_labels and any(
+        names & SUBSET_NAMES.keys() == {"valid"} != names and above not in distinct
+        for above, names in parents.items()
+    )
+
+    def parted(folders: tuple[str, ...]) -> tuple[list[str], str]:
+        folders = folders[:-1] if folders and folders[-1].lower() == "images" else folders
+        last = len(folders) - (valid_is_a_class and folders[-1:] in [("valid",), ("Valid",)])
+        splits = [name for name in folders[:last] if name.lower() in SUBSET_NAMES]
+        rest = [name for name in folders[:last] if name not in splits]
+        return [*rest, *folders[last:]], (*splits, "train")[0].lower()
+
+    meanings = {folders: parted(folders) for folders in distinct}
+    rows = [meanings[sample.folders][0] for sample in found]
+    given = [role for role in options.levels or () if role != "split"]
+    if len(given) == len(rows[0]) + 1:
+        rows = [
+            [*row, sample.own] if sample.own else row
+            for row, sample in zip(rows, found, strict=True)
+        ]
+    if has_labels and not options.levels and len(set(map(len, rows))) > 1 and all(rows):
+        rows = [["/".join(row)] for row in rows]
+    for sample, row in zip(found, rows, strict=True):
+        if len(row) != len(rows[0]):
+            raise InputError(
+                f"{found[0].image} and {sample.image} lie at different depths. {_LAYOUTS}"
+            )
+    if options.levels and len(given) != len(rows[0]):
+        raise InputError(
+            f"data.levels lists {len(given)} beside the split, and {found[0].image} lies under "
+            f"{len(rows[0])}: {', '.join(rows[0]) or 'none'}. Give a role for each."
+        )
+    if not (rows[0] or has_labels):
+        raise InputError(f"Cannot tell the class of {found[0].image}. {_LAYOUTS}")
+    columns: dict[str, list[str]] = {}
+    names = list(zip(*rows, strict=True))
+    for depth, (role, own) in enumerate(
+        zip(given or roles.of_levels(names, has_labels, root), names, strict=True)
+    ):
+        header = f"folder {depth + 1}" if role == "unused" else role
+        before = columns.get(header)
+        columns[header] = list(map("{}/{}".format, before, own) if before else own)
+    splits = [meanings[sample.folders][1] for sample in found]
+    return columns | ({"split": splits} if set(splits) != {"train"} else {})
+
+
+def mask_names(found: Sequence[Sample]) -> dict[str, Any]:
+    """The name of each value of the masks, from the dataset.json of nnU-Net or the Decathlon."""
+    folders = {
+        s.mask.path.parent for s in found if s.mask and s.mask.path.parent.name == "labelsTr"
+    }
+    names: dict[str, str] = {}
+    for file in filter(Path.is_file, sorted(one.with_name("dataset.json") for one in folders)):
+        about = files.read_json(file)
+        labels = about.get("labels") if isinstance(about, dict) else None
+        pairs = [(str(k), str(v)) for k, v in labels.items()] if isinstance(labels, dict) else []
+        own = dict(pair if pair[0].isdecimal() else pair[::-1] for pair in pairs)
+        if not all(map(str.isdecimal, own)):  # regions, which overlap, are no classes
+            return {}
+        if any(names.get(value, name).lower() != name.lower() for value, name in own.items()):
+            raise InputError(
+                f"{file} gives the masks' values other names than another. Match them."
+            )
+        names = own | names
+    return {"mask": names}
+
+
+def _is_drawn(listing: Path) -> bool:
+    return listing.read_bytes().startswith(b"path,mask,share_")
 
 
 def _check_descent(root: Path, folder: Path) -> None:
@@ -71,37 +167,14 @@ def _check_descent(root: Path, folder: Path) -> None:
         raise InputError(f"{folder} links to a folder that holds it, which never ends. Remove it.")
 
 
-def _without_split(names: Sequence[str]) -> tuple[list[str], Role]:
-    """The names of folders but for one that names a split, and that split."""
-    roles = [ROLE_NAMES[name.lower()] for name in names if name.lower() in ROLE_NAMES]
-    return [name for name in names if name.lower() not in ROLE_NAMES], (*roles, Role.TRAIN)[0]
-
-
-def _labelled(root: Path, images: list[Path]) -> list[Entry]:
-    holders = {image.parent for image in images}
-    beside = defaultdict(set)
-    for folder in holders - {root}:
-        beside[folder.parent].add(folder.name.lower())
-    # Beside classes and no other split, `valid` is a class, as in valid/ and invalid/.
-    valid_is_a_class = any(
-        names & ROLE_NAMES.keys() == {"valid"} != names and parent not in holders
-        for parent, names in beside.items()
-    )
-
-    def levels_of(folder: Path) -> tuple[list[str], Role]:
-        names = folder.relative_to(root).parts
-        names = names[:-1] if names and names[-1].lower() == "images" else names
-        if valid_is_a_class and names and names[-1].lower() == "valid":
-            levels, role = _without_split(names[:-1])
-            return [*levels, names[-1]], role
-        return _without_split(names)
-
-    meanings, found = {folder: levels_of(folder) for folder in holders}, []
-    for image in images:
-        levels, role = meanings[image.parent]
-        if len(levels) not in (1, 2):
-            raise InputError(f"Cannot tell the class of {image}. {_LAYOUTS}")
-        site = levels[0] if len(levels) == 2 else None
-        found.append(Entry(image, str(root), label=levels[-1], site=site, role=role))
-    mask_layouts.warn_of_unpaired(found)
-    return found
+def _refuse_unpaired(found: Sequence[Sample], labels: Sequence[str]) -> None:
+    """What looks like a class may be the masks of another."""
+    stems = defaultdict(set)
+    for sample, label in zip(found, labels, strict=True):
+        stems[label].add(media.stem_of(sample.image.path))
+    for label in (label for label in stems if roles.rank(label, "mask") is not None):
+        for other in (other for other in stems if other != label and stems[other] == stems[label]):
+            raise InputError(
+                f"{label} may hold the masks of {other}, as their files share names. If so, call "
+                "the folders masks and images; if they are classes, set data.levels."
+            )

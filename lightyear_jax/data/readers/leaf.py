@@ -1,38 +1,29 @@
 """LEAF's JSON files, such as FEMNIST's and Shakespeare's."""
 
-import dataclasses
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data import tokens
-from lightyear_jax.data.dataset import (
-    ROLE_NAMES,
-    SHRINK,
-    Dataset,
-    Role,
-    Rows,
-    encode,
-    natural_order,
-)
+from lightyear_jax.data.dataset import SHRINK, SUBSET_NAMES, Rows, Subset, natural_order
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.readers import cache, targets
-from lightyear_jax.data.readers.arrays import from_arrays
+from lightyear_jax.data.table import Table
 from lightyear_jax.host import files, machine, progress
 
 _LAYOUT = "Give LEAF's users, num_samples and user_data, with an x and a y for each user."
 
 
-def files_in(source: Path) -> list[tuple[Path, Role]]:
+def files_in(source: Path) -> list[tuple[Path, Subset]]:
     """The JSON files in `source`, or in its train, val and test folders."""
     if source.is_file():
-        return [(source, Role.TRAIN)]
-    folders = [(source / name, role) for name, role in ROLE_NAMES.items()]
+        return [(source, Subset.TRAIN)]
+    folders = [(source / name, role) for name, role in SUBSET_NAMES.items()]
     found = [(file, role) for folder, role in folders for file in folder.glob("*.json")]
-    found = found or [(file, Role.TRAIN) for file in source.glob("*.json")]
+    found = found or [(file, Subset.TRAIN) for file in source.glob("*.json")]
     return sorted(found, key=lambda item: (item[1], natural_order(item[0].name)))
 
 
@@ -46,50 +37,38 @@ def find(folder: Path) -> Path | None:
     return None
 
 
-def read(source: Path, options: DataOptions) -> Dataset:
-    files = files_in(source)
-    paths = (file for file, _ in files)
-    return cache.cached(paths, options.reading, lambda: _decode(files, options, source))
-
-
-def _decode(files: list[tuple[Path, Role]], options: DataOptions, source: Path) -> Dataset:
-    largest = max(file.stat().st_size for file, _ in files)
+def read(source: Path, options: DataOptions, to_label: bool = False) -> Table:
+    found = files_in(source)
+    largest = max(file.stat().st_size for file, _ in found)
     machine.require_ram(8 * largest, f"Parsing the largest file of {source}", SHRINK)
-    images, labels, sites, roles = [], [], [], []
+    images, labels, sites, splits = [], [], [], []
     with progress.bars() as bars:
-        for file, role in bars.track(files, description="Reading LEAF files"):
+        for file, subset in bars.track(found, description="Reading LEAF files"):
             for user, x, y in _users(file, bool(options.tokens)):
                 images.append(x)
                 labels.append(y)
                 # LEAF's splits of all_data_3 are called all_data_3_niid_0_keep_0_train_9.
                 site = user if options.leaf_client == "user" else file.stem.split("_niid")[0]
                 sites += [site] * len(y)
-                roles += [role] * len(y)
-    if images and all(x.dtype == object for x in images):
-        texts, y = np.concatenate(images).tolist(), np.concatenate(labels)
-        return _of_texts(texts, y, sites, np.array(roles, np.int8), options, source)
+                splits += [subset.name.lower()] * len(y)
     if len({x.shape[1:] for x in images}) != 1:
         raise InputError(f"{source} holds no images, or images of several sizes. Give one size.")
-    if any(x.dtype != np.uint8 for x in images):
+    if any(x.dtype == np.float32 for x in images):
         images = [x / np.float32(255) if x.dtype == np.uint8 else x for x in images]
-    arrays = {"x": np.concatenate(images), "y": np.concatenate(labels), "site": sites}
-    dataset = from_arrays(arrays, str(source), options)
-    return dataclasses.replace(dataset, role=np.array(roles, np.int8))
-
-
-def _of_texts(
-    texts: list[str], y: Rows, sites: list[str], roles: Rows, options: DataOptions, source: Path
-) -> Dataset:
-    """A character is a token. If each label is one too, every character is a class."""
-    is_next = y.dtype.kind == "U" and bool(np.all(np.char.str_len(y) == 1))
-    machine.require_ram(12 * sum(map(len, texts)), f"The characters of {source}", SHRINK)
-    alphabet = "".join(sorted(set("".join([*texts, *(y.tolist() if is_next else ())]))))
-    if is_next:
-        y, classes = tokens.of_text(y.tolist(), alphabet)[:, 0], tuple(alphabet)
-    else:
-        y, classes = targets.of_array(y, options, str(source))
-    coding = {"alphabet": alphabet, "vocabulary": len(alphabet)}
-    return Dataset(tokens.of_text(texts, alphabet), y, roles, classes, *encode(sites), None, coding)
+    x, y = np.concatenate(images), np.concatenate(labels)
+    names, coding = {}, dict[str, Any]()
+    if x.dtype == object and to_label:
+        x = x.astype(str)[:, None]
+    elif x.dtype == object:  # a character is a token, and if each label is one, also a class
+        is_next = y.dtype.kind == "U" and bool(np.all(np.char.str_len(y) == 1))
+        machine.require_ram(12 * sum(map(len, x)), f"The characters of {source}", SHRINK)
+        alphabet = "".join(sorted(set("".join([*x, *(y.tolist() if is_next else ())]))))
+        x, coding = tokens.of_text(x.tolist(), alphabet), {"alphabet": alphabet}
+        coding["vocabulary"] = len(alphabet)
+        if is_next:
+            y, names = tokens.of_text(y.tolist(), alphabet)[:, 0], {"y": tuple(alphabet)}
+    columns = {"x": x, "y": y[:, 0] if y.shape[1:] == (1,) else y, "site": sites, "split": splits}
+    return Table(str(source), columns, lambda row: f"Row {row} of {source}", names, coding=coding)
 
 
 def _users(file: Path, are_tokens: bool) -> list[tuple[str, Rows, Rows]]:

@@ -12,7 +12,7 @@ from lightyear_jax.compute.samples import map_clients, of_clients
 from lightyear_jax.compute.unplaced import unplaced
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.data.dataset import Role
+from lightyear_jax.data.dataset import Subset
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, Method, State
 from lightyear_jax.methods.rounds.rule import RunFacts, Traits
@@ -197,7 +197,7 @@ class Round(Method, Generic[R]):
         each = trees.nbytes(model.example) + model.activation_bytes
         activations = each * trainer.options.batch_size
         if trainer.after_first_layer:
-            rows = facts.capacities[Role.TRAIN]
+            rows = facts.capacities[Subset.TRAIN]
             activations += rows * (4 * rows + each)
         return 2 * trees.nbytes(model.shapes) + optimizer + activations
 

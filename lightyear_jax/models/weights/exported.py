@@ -15,7 +15,7 @@ from lightyear_jax.core.trees import Variables
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.weights import tensors
 
-_MARK, _VERSION = "lightyear_format", 1
+_MARK, _VERSION = "lightyear_format", 2
 
 
 def as_bytes(leaves: Mapping[str, Any], about: Mapping[str, Any]) -> bytes:
@@ -28,7 +28,7 @@ def about(file: Path) -> dict[str, Any] | None:
     """The metadata, or None if the file is not one of ours."""
     if _MARK not in (found := tensors.metadata(file)):
         return None
-    if found[_MARK] != str(_VERSION):
+    if found[_MARK] not in map(str, range(1, _VERSION + 1)):
         raise InputError(f"{file} was written by a later release. Upgrade lightyear_jax.")
     return {key: json.loads(value) for key, value in found.items()}
 

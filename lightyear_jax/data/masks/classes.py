@@ -1,7 +1,7 @@
 """From the values that masks hold to class indices, decided once for all of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import pixels
 from lightyear_jax.data.dataset import IGNORED, MAX_MASK_CLASSES, Rows
+from lightyear_jax.data.masks import colours
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.data.readers import colours
 
 _RARE_SHARE = 0.01
 _FEW_PIXELS = 10
@@ -34,21 +34,30 @@ class Mask(NamedTuple):
 
     @classmethod
     def of(cls, name: str, mask: Rows, size: tuple[int, ...] | None = None) -> "Mask":
+        if mask.dtype.kind == "f":  # a NIfTI file's slope leaves 1 as 1.000015
+            mask = np.where(np.abs(mask - np.rint(mask)) < 1e-3, np.rint(mask) + 0, mask)
         values, counts = np.unique(mask, return_counts=True)
         places = np.searchsorted(values, mask).astype(np.min_scalar_type(len(values)))
-        corner = places[1:, 1:]
-        solid = (corner == places[1:, :-1]) & (corner == places[:-1, 1:])
-        blocks = np.bincount(corner[solid & (corner == places[:-1, :-1])], minlength=len(values))
+        corner = places[..., 1:, 1:]
+        solid = (corner == places[..., 1:, :-1]) & (corner == places[..., :-1, 1:])
+        solid &= corner == places[..., :-1, :-1]
+        blocks = np.bincount(corner[solid], minlength=len(values))
         places = pixels.resize_mask(places, size) if size else places
         return cls(name, values.astype(float), counts, blocks, places)
 
 
 def encode(
-    masks: Sequence[Mask], options: DataOptions, origin: str
+    masks: Sequence[Mask],
+    options: DataOptions,
+    origin: str,
+    size: tuple[int, ...] | None = None,
+    named: Mapping[str, str] | None = None,
 ) -> tuple[Rows, tuple[str, ...]]:
-    """[masks, height, width] class indices, and the classes' names."""
+    """[masks, *size] class indices, and the classes' names, which the source may have `named`."""
     values = colours.in_order(np.concatenate([mask.values for mask in masks]))
-    ignored = colours.parse(options.ignore, "data.ignore")
+    named = named or {}
+    void = [float(value) for value, name in named.items() if name == "ignore"]
+    ignored = colours.parse(options.ignore or void, "data.ignore")
     if options.mask_threshold is not None:
         codes = _thresholded(values, ignored, options.mask_threshold, origin)
         names: tuple[str, ...] = ("background", "foreground")
@@ -56,15 +65,22 @@ def encode(
         if options.classes:
             classes = colours.parse(options.classes, "data.classes")
             classes = classes[~np.isin(classes, ignored)]
+        elif named:
+            classes = np.setdiff1d(list(map(float, named)), ignored)
+            if len(others := np.setdiff1d(values, [*classes, *ignored])):
+                raise InputError(
+                    f"The masks of {origin} hold {_some(others)}, which its dataset.json does not "
+                    "list. Add it there, or set data.classes or data.mask_threshold."
+                )
         else:
             classes = _found(masks, values[~np.isin(values, ignored)], origin)
         codes, names = _nearest(values, classes, ignored, origin), tuple(map(colours.name, classes))
-    if IGNORED not in codes and len(ignored):
+    if IGNORED not in codes and options.ignore:
         warn(f"No mask of {origin} holds a value of data.ignore, but {_some(values)}.")
-    _warn_of_two_whites(masks, dict(zip(values, codes, strict=True)))
     order = np.argsort(values)
     tables = (codes[order[np.searchsorted(values, m.values, sorter=order)]] for m in masks)
-    return np.stack([table[mask.places] for table, mask in zip(tables, masks, strict=True)]), names
+    each = (table[mask.places] for table, mask in zip(tables, masks, strict=True))
+    return np.stack([pixels.framed(one, size or one.shape, IGNORED) for one in each]), names
 
 
 def _thresholded(values: Rows, ignored: Rows, threshold: float, origin: str) -> Rows:
@@ -92,6 +108,7 @@ def _found(masks: Sequence[Mask], values: Rows, origin: str) -> Rows:
         )
     if len(values) > 2:
         _refuse_rare(masks, values, origin)
+        _refuse_two_whites(masks, values)
     return values
 
 
@@ -137,12 +154,12 @@ def _nearest(values: Rows, classes: Rows, ignored: Rows, origin: str) -> Rows:
     return codes
 
 
-def _warn_of_two_whites(masks: Sequence[Mask], codes: dict[float, int]) -> None:
+def _refuse_two_whites(masks: Sequence[Mask], values: Rows) -> None:
     kinds = {tuple(mask.values[mask.values != 0][:2]): mask.name for mask in masks}
-    if kinds.keys() - {()} == {(1,), (255,)} and codes[1] != codes[255] != IGNORED:
-        warn(
-            f"{kinds[1,]} marks its foreground with 1 and {kinds[255,]} with 255, which are "
-            "different classes. If they are one, set data.mask_threshold = 0."
+    if kinds.keys() - {()} == {(1,), (255,)} and {1, 255} <= set(values):
+        raise InputError(
+            f"{kinds[1,]} marks its foreground with 1 and {kinds[255,]} with 255. If they are "
+            "one class, set data.mask_threshold = 0; if two, data.classes = [0, 1, 255]."
         )
 
 

@@ -1,0 +1,271 @@
+"""The role of each column, key, DICOM tag and folder level: by the config, or else by its name.
+
+What could change a score and is still unclear is refused, with the key that settles it.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightyear_jax.core.errors import InputError
+from lightyear_jax.data.dataset import SUBSET_NAMES
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.table import Table, are_mostly_numbers, as_numbers, bare, is_blank
+
+MOST_CATEGORIES = 20
+IMAGE = "images?|imgs?|imaging"
+MASK = "masks?|labels?|gts?|ground[ _-]?truths?|annotations?|segs?|segmentations?"
+PATIENT_TAGS = ("PatientID", "StudyInstanceUID")
+_ID = "(u?id|name|number|nbr|num|nr|no|code|key)"
+_SITE = "(site|cent(er|re)|hospital|clinic|client|institut(ion|e))"
+_PATIENT = "(patient|subject|participant)"
+_GROUP = "(lesion|case|slide|writer|user)"
+_FILE = "(path|file|name|filename|filepath)?"
+# Names are matched without case or punctuation. Within a role, the plainest come first.
+_NAMES = {
+    "input": ("x|path", f"({IMAGE}|file){_FILE}|data|inputs?|features|inputids|tokens"),
+    "label": ("label", f"(label|class|target)(e?s|{_ID})?", "outcome|diagnosis|dx", "y"),
+    "mask": (f"({MASK}){_FILE}",),
+    "site": (f"{_SITE}{_ID}?s?",),
+    "split": (f"(split|fold|subset|set|partition){_ID}?s?",),
+    "patient": (
+        f"{_PATIENT}{_ID}?s?|mrn|medicalrecord{_ID}",
+        f".+{_PATIENT}{_ID}|(pat|pt|subj|person){_ID}",
+        f"{_GROUP}{_ID}?",
+    ),
+}
+_COUNTER = re.compile(r"|index|idx|row(id|no|num|number)?|unnamed\d*|indexlevel\d+")
+_IDENTIFIER = re.compile(
+    r"(?i:name|pid|[ug]?uids?|accession.*|(.*[ _.-])?u?ids?"
+    r"|(image|sample|record|visit|encounter|study|series|exam|scan|group)u?id)|.*[a-z]U?I[Dd]"
+)
+_PERHAPS_SITE = re.compile(rf"dataset|(?!anatom|tumou?r|body|lesion|primary|biopsy).+{_SITE}{_ID}?")
+_DIAGNOSES = re.compile("benign|malignant|(ab)?normal|healthy|ill|well|controls?|(posi|nega)tive")
+
+
+@dataclass
+class Roles:
+    """The headers that have each role. All others are unused.
+
+    Attributes:
+      patient: several headers tell a patient together.
+      inferred: unused columns that only their values show to be identifiers.
+    """
+
+    input: list[str] = field(default_factory=list)
+    label: list[str] = field(default_factory=list)
+    site: list[str] = field(default_factory=list)
+    split: list[str] = field(default_factory=list)
+    patient: list[str] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+
+    def of(self, header: str) -> str:
+        roles = ("input", "label", "site", "split", "patient")
+        return next((role for role in roles if header in getattr(self, role)), "unused")
+
+
+def rank(header: str, role: str) -> int | None:
+    """How plainly `header` names `role`, from 0; None if it does not."""
+    name = bare(header)
+    return next((at for at, one in enumerate(_NAMES[role]) if re.fullmatch(one, name)), None)
+
+
+def named(header: str) -> str | None:
+    return next((role for role in _NAMES if rank(header, role) is not None), None)
+
+
+def is_identifier(header: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(header))
+
+
+def of(table: Table, options: DataOptions) -> Roles:
+    given = {
+        key: [header for name in names for header in _headers(table, name, key)]
+        for key, names in options.columns.items()
+    }
+    roles = Roles(*(given.get(key, []) for key in options.COLUMN_KEYS[:3]))
+    roles.patient = given.get("patient_column", [])
+    for header in set(roles.input) & set(roles.label):
+        raise InputError(f"{header} is both in data.features and the label. Keep it in one.")
+    settled = {header for headers in given.values() for header in headers}
+    rest = [
+        header for header in table.columns if header not in settled and header not in table.tags
+    ]
+    roles.input = roles.input or inputs_of(table, rest)
+    has_features = not roles.input
+    for role in ("label", "site", "split", "patient"):
+        rest = [header for header in rest if roles.of(header) == "unused"]
+        if not getattr(roles, role):
+            shared = roles.patient if role == "site" and roles.patient[1:] else []
+            setattr(roles, role, _choose(table, rest + shared, role, has_features))
+    if not roles.label:
+        raise InputError(
+            f"{table.origin} has no label among {_some(table.columns)}. "
+            "Call its column label or mask, or set data.label_column."
+        )
+    rest = [h for h in rest if roles.of(h) == "unused" and table.is_text(h)]
+    doubts = [doubt for header in rest if (doubt := _place(table, header, roles, has_features))]
+    if doubts:
+        raise InputError(
+            f"The role of some columns of {table.origin} is unclear. Settle each, or list it in "
+            "data.ignore_columns:" + "".join(f"\n  {doubt}" for doubt in doubts[:20])
+        )
+    if not roles.input:
+        raise InputError(
+            f"{table.origin} has no features and no images. Add some, or a path column."
+        )
+    roles.patient = roles.patient or [
+        t for t in PATIENT_TAGS if t in table.tags and t not in settled
+    ]
+    return roles
+
+
+def inputs_of(table: Table, headers: Collection[str]) -> list[str]:
+    """The column of files or arrays that the model takes, if there is one."""
+    whole = [header for header in headers if not table.is_text(header)]
+    others = [header for header in whole if named(header) not in ("label", "mask")]
+    best = _plainest([h for h in others if rank(h, "input") is not None], "input") or others
+    if len(best) > 1:
+        raise InputError(
+            f"{_some(best)} of {table.origin} may each be the input. Set data.features."
+        )
+    return best
+
+
+def of_levels(levels: Sequence[Sequence[str]], has_labels: bool, origin: object) -> list[str]:
+    """The role of each level of folders, from the names that each sample has there."""
+    kinds = [set(map(str.casefold, names)) for names in levels]
+    pattern = re.compile(rf"({_PATIENT}|case|lesion|pat|pt|p|sub|subj|mrn|pid|id){_ID}?\d+")
+    of_patients = [all(pattern.fullmatch(bare(name)) for name in names) for names in kinds]
+    last = ["patient"] if len(levels) > 1 and of_patients[-1] else []
+    count = len(levels) - len(last)
+    likely = ["site"] * count if has_labels else ["site", "class"][-count:] if count else []
+    is_clear = len(likely) == count and not any(of_patients[:count]) and (has_labels or count)
+    if is_clear and likely == ["site", "class"]:
+        is_shared = len(set(zip(*levels[:2], strict=True))) > len(set(levels[1]))
+        are_sites = all(re.match(_SITE, name) for name in kinds[0]) or len(kinds[0]) == 1
+        is_class = [any(map(_DIAGNOSES.fullmatch, names)) for names in kinds]
+        is_clear = are_sites or is_class[1] or (is_shared and not is_class[0])
+    if not is_clear:
+        example = '["patient"] or ["site"]' if has_labels else '["class", "patient"]'
+        raise InputError(
+            f"Cannot tell what the folders of {origin} are, such as "
+            f"{'/'.join(names[0] for names in levels)}. Set data.levels to site, class, patient or "
+            f"unused for each, from the top, as in {example}."
+        )
+    return likely + last
+
+
+def _headers(table: Table, name: str, key: str) -> list[str]:
+    """A vector's name stands for all its places."""
+    places = [header for header in table.columns if header.startswith(f"{name}[")]
+    return places or [table.header(name, f"data.{key}")]
+
+
+def _plainest(headers: list[str], role: str) -> list[str]:
+    least = min((rank(header, role) or 0 for header in headers), default=0)
+    return [header for header in headers if (rank(header, role) or 0) == least]
+
+
+def _choose(table: Table, headers: list[str], role: str, has_features: bool) -> list[str]:
+    """The one header of `role`. Others of that name must group the rows as it does."""
+    found = [header for header in headers if _fits(table, header, role)]
+    rivals = _plainest(found, role)
+    if role == "label":
+        masks = [h for h in headers if rank(h, "mask") is not None and not table.is_text(h)]
+        if has_features:  # any other name of a label would become a feature
+            rivals = [header for header in found if bare(header) != "y"] or found
+        is_array = "y" in found and isinstance(table.columns["y"], np.ndarray)
+        rivals = ["y"] if is_array else list(dict.fromkeys(rivals + masks))
+    rivals.sort(key=lambda header: bare(header) != role)
+    for other in rivals[1:]:
+        may_agree = table.is_text(other) and table.is_text(rivals[0])
+        if (role == "label" and has_features) or not (
+            may_agree and _alike(table, rivals[0], other)
+        ):
+            remedy = "" if role == "split" else f"Set data.{role}_column. Or: "
+            raise InputError(
+                f"Both {rivals[0]} and {other} of {table.origin} may be the {role}. "
+                f"{remedy}List one in data.ignore_columns."
+            )
+    return rivals[:1]
+
+
+def _fits(table: Table, header: str, role: str) -> bool:
+    if role != "split" and rank(header, role) is None:
+        return False
+    if role == "label" or not table.is_text(header):
+        return role == "label"
+    kinds = set(table.text(header)) - {None}
+    if role == "split":
+        are_splits = all(kind.lower() in SUBSET_NAMES for kind in kinds)
+        return bare(header) == "split" or (are_splits and (len(kinds) > 1 or named(header) == role))
+    if role == "patient" and rank(header, role) == 2:  # a bare `case` may also be a kind of thing
+        is_code = is_identifier(header) or (len(kinds) > MOST_CATEGORIES and _are_codes(kinds))
+        return is_code and len(kinds) < len(table)
+    return True
+
+
+def _place(table: Table, header: str, roles: Roles, has_features: bool) -> str | None:
+    """Make a further column a feature, or leave it unused, or else say what is unclear."""
+    cells, name = [cell or "" for cell in table.text(header)], named(header)
+    kinds = {cell.casefold() for cell in cells}
+    as_feature = " If it is a feature, list it in data.features, with the others." * has_features
+    if _COUNTER.fullmatch(bare(header)) or not any(kinds):
+        return None
+    if name in ("site", "split"):
+        chosen = getattr(roles, name)
+        if chosen and (not has_features or _alike(table, header, chosen[0])):
+            return None
+        return f"{header} may be the {name}; a split holds train, validation or test.{as_feature}"
+    is_id = is_identifier(header) or rank(header, "patient") in (0, 1)
+    if not roles.site and _PERHAPS_SITE.fullmatch(bare(header)) and len(kinds) > 1:  # noqa: SIM102
+        if is_id or not are_mostly_numbers(cells):
+            return f"{header} may be the site. If so, set data.site_column.{as_feature}"
+    if is_id:
+        is_known = rank(header, "patient") is not None or not has_features
+        if roles.patient and (is_known or _groups(table, header, *roles.patient) == len(kinds)):
+            return None
+        if len(kinds) == 1 or _groups(table, header, *roles.site) == len(cells):
+            return None
+        return f"{header} repeats. If it tells patients, set data.patient_column.{as_feature}"
+    if not has_features:
+        return None
+    is_distinct = MOST_CATEGORIES < len(kinds) == len(cells)
+    if are_mostly_numbers(cells):
+        values = as_numbers(cells) if is_distinct else np.array([0.5])
+        if np.all(values % 1 == 0):
+            is_counter = np.ptp(values) == len(values) - 1 and values.min() in (0, 1)
+            if is_counter or re.search(f"{_ID}$|^{_GROUP}$", bare(header)):
+                roles.inferred.append(header)
+                return None
+            if np.ptp(values) < 2 * len(values) or np.all(np.diff(values) > 0):
+                return f"{header} may only number the rows.{as_feature}"
+    elif len(kinds) > MOST_CATEGORIES:
+        written = [cell for cell in cells if not is_blank(cell)]
+        if len(set(written)) == len(written) > 2 * sum(cell[0].isdigit() for cell in written):
+            roles.inferred.append(header)
+            return None
+        return f"{header} holds {len(kinds):,} kinds of text, such as {written[0]!r}.{as_feature}"
+    roles.input.append(header)
+    return None
+
+
+def _are_codes(kinds: Collection[str]) -> bool:
+    return not np.any(as_numbers(list(kinds)) % 1 > 0)
+
+
+def _groups(table: Table, *headers: str) -> int:
+    """How many distinct rows these columns have."""
+    columns = ([str(cell).casefold() for cell in table.text(header)] for header in headers)
+    return len(set(zip(*columns, strict=True)))
+
+
+def _alike(table: Table, one: str, other: str) -> bool:
+    return _groups(table, one) == _groups(table, one, other) == _groups(table, other)
+
+
+def _some(headers: Collection[str]) -> str:
+    return ", ".join(list(headers)[:20])
