@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.harness import CORES, TORCH, Figures, Worker, measure, steady
 from benchmarks.kernel_workloads import backends, kernels, ntk_compressed, ntk_graphs, ntk_update
 from benchmarks.models import models
+from benchmarks.reading import reading
 from benchmarks.report import Report, require_same
 from benchmarks.settings import (
     CNN_FORWARD,
@@ -190,5 +191,6 @@ WORKLOADS = {
         scaling,
         population,
         start_up,
+        reading,
     )
 }

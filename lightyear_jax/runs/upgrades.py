@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from lightyear_jax.config import identity as identities
 from lightyear_jax.data import labels
 
@@ -21,7 +23,7 @@ def description(stored: Record) -> Record:
     if stored["format_version"] == FORMAT_VERSION:
         return stored
     identity, coding = stored.get("identity", {}), stored.get("coding", {})
-    is_masked = identity.get("eval.metric") == "dice" or stored.get("class_mix", []) is None
+    is_masked = stored.get("class_mix", ()) is None and identity.get("data.clients", 0) <= 100_000
     stored = preprocessing({"task": "segmentation" if is_masked else "classification"} | stored)
     is_private = "privacy.epsilon" in identity or bool(identity.get("privacy.noise"))
     has_scales = {"data.mean", "data.std"} <= identity.keys() or "vocabulary" in coding
@@ -44,8 +46,8 @@ def description(stored: Record) -> Record:
 def preprocessing(stored: Record) -> Record:
     """A run's or an exported file's record of format 1, in which white was not yet settled."""
     coding, white = stored.get("coding") or {}, stored.get("white")
-    reach = max(mean + 3 * std for mean, std in zip(stored["mean"], stored["std"], strict=True))
-    is_colour = len(stored["image"]) == stored["image"][-1] == 3
+    reach = np.max(np.add(stored.get("mean", 0), np.multiply(3, stored.get("std", 0))))
+    is_colour = stored.get("image", [])[2:] == [3]
     if "white" not in stored and 16 < reach < 1000:
         white = 255
     elif white == 65535 and reach < 2**14:  # it uses only some of its bits

@@ -59,7 +59,7 @@ def test_other_keys_are_unused():
 
 def test_axes_that_the_shape_does_not_tell():
     arrays = {"x": noise(6, 8, 20, 20), "y": Y}
-    with pytest.raises(InputError, match="Set data.axes"):
+    with pytest.raises(InputError, match=r"Set data.axes"):
         load(arrays)
     assert load(arrays, axes="dhw").x.shape == (6, 8, 20, 20, 1)
 

@@ -94,11 +94,11 @@ def test_every_model_is_scored_on_a_held_out_site_and_none_depends_on_it():
 
 def test_patients_at_a_held_out_site_and_another():
     data = SITES | {"patient": np.arange(60) % 20 // 2}
-    with pytest.raises(InputError, match="10 patients .* held-out site .*data.patient_column"):
+    with pytest.raises(InputError, match=r"10 patients .* held-out site .*data.patient_column"):
         build(HELD, data=data)
     assert build(HELD | {"data.patient_column": ["site", "patient"]}, data=data)[0].clients == 2
     private = {"method.name": "fedavg", "privacy.clip": 1.0, "privacy.noise": 1.0}
-    with pytest.raises(InputError, match="at several sites.*epsilon"):
+    with pytest.raises(InputError, match=r"at several sites.*epsilon"):
         build(private, data=data)
 
 

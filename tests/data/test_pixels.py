@@ -55,10 +55,10 @@ def test_12_bits_in_16_need_saying_only_beside_other_pictures(tmp_path):
     for name in "ab":
         save(tmp_path / name / "0.png", deep)
     assert (load(tmp_path).white, load(tmp_path, bits=12).white) == (None, 4095)
-    with pytest.raises(InputError, match="more than data.bits = 10"):
+    with pytest.raises(InputError, match=r"more than data.bits = 10"):
         load(tmp_path, bits=10)
     save(tmp_path / "a" / "0.png", PICTURE)
-    with pytest.raises(InputError, match="Set data.bits"):
+    with pytest.raises(InputError, match=r"Set data.bits"):
         load(tmp_path)
     np.testing.assert_array_equal(load(tmp_path, bits=12).x[..., 0], [deep[::-1], deep])
 
@@ -70,7 +70,7 @@ def test_sites_on_different_scales_are_refused(tmp_path, dtype, whites):
     for image, label, site in zip(*arrays.values(), strict=True):
         save(tmp_path / site / str(label) / "0.tif", image)
     for source in (arrays, tmp_path):
-        with pytest.raises(InputError, match="differ in scale.*Oslo"):
+        with pytest.raises(InputError, match=r"differ in scale.*Oslo"):
             load(source)
         np.testing.assert_array_equal(load(source, window="none").x[..., 0], x)
 

@@ -80,7 +80,7 @@ def test_an_unclear_column_is_refused_until_a_key_settles_it(read, header):
 def test_two_columns_of_one_role_must_agree(read):
     codes = [1, 2, 3] * (ROWS // 3)
     assert read({"site": PLACES, "hospital_id": codes}).digest == read({"site": PLACES}).digest
-    with pytest.raises(InputError, match="Both site and hospital_id .* data.site_column"):
+    with pytest.raises(InputError, match=r"Both site and hospital_id .* data.site_column"):
         read({"site": PLACES, "hospital_id": sorted(codes)})
 
 

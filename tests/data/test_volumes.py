@@ -157,5 +157,5 @@ def test_a_series_in_a_manifest_with_a_mask_or_as_slices(tmp_path):
     np.testing.assert_array_equal(load(file).x, X[::2, ..., :1])
     assert load(tmp_path / "images").x.shape == (18, 8, 10, 1)
     (tmp_path / "images" / "s2" / "IM0").unlink()
-    with pytest.raises(InputError, match="s2 .*1 to 2 mm apart"):
+    with pytest.raises(InputError, match=r"s2 .*1 to 2 mm apart"):
         load(file)

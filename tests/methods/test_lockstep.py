@@ -131,8 +131,8 @@ def test_evaluation_takes_as_many_images_as_fit():
     def trips(memory):
         method, federation = build({"compute.devices": 1, "compute.memory": memory} | LOCKSTEP)
         state = jax.eval_shape(method.init, KEY, federation)
-        scores = jax.make_jaxpr(evaluation._scores, static_argnums=0)
-        jaxpr = scores(("accuracy",), method, state, federation).jaxpr
+        scores = jax.make_jaxpr(evaluation._scores, static_argnums=(0, 1))
+        jaxpr = scores(("accuracy",), False, method, state, federation).jaxpr
         assert not named(jaxpr, "while")
         return max(trips for _, trips in equations(jaxpr))
 

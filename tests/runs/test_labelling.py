@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import flax.linen as nn
 import nibabel
@@ -13,7 +14,10 @@ from safetensors import safe_open
 from scipy.special import softmax
 
 from lightyear_jax import InputError, build, load, run
-from tests.data.files import save
+from lightyear_jax.data import sources
+from lightyear_jax.data.options import DataOptions
+from tests.data.files import save, write_nifti, write_series
+from tests.data.test_tables import embedded, write
 from tests.helpers import assert_close, discs, small_images
 
 SITES, CLASSES = ["1", "2", "Zürich"], ["=bag", "coat", "shirt"]
@@ -73,12 +77,19 @@ def test_an_image_gets_one_answer_however_it_is_given(lightyear, hospitals, tmp_
     save(tmp_path / "colour.bmp", np.stack([X[0]] * 3, -1))
     (tmp_path / "list.csv").write_text("note;File name\nx;deep.png\ny;floats.tif", "utf-16")
     np.savez(tmp_path / "arrays.npz", images=X[:1])
+    write(tmp_path / "hub.parquet", {"image": embedded(X[:1]), "label": [-1]})
+    (tmp_path / "bare.txt").write_text(f"{hospitals / 'scans' / '1' / CLASSES[Y[0]] / '0.png'}\n")
     inputs = [
         hospitals / "new/0.png",
-        *(tmp_path / n for n in ("list.csv", "colour.bmp", "arrays.npz")),
+        *(
+            tmp_path / n
+            for n in ("list.csv", "colour.bmp", "arrays.npz", "hub.parquet", "bare.txt")
+        ),
     ]
-    rows = read(lightyear("predict", hospitals / "run", *inputs)[1])
-    np.testing.assert_allclose([float(r["coat"]) for r in rows], [float(rows[0]["coat"])] * 5, 1e-4)
+    status, output, errors = lightyear("predict", hospitals / "run", *inputs)
+    assert status == 0, errors
+    rows = read(output)
+    np.testing.assert_allclose([float(r["coat"]) for r in rows], [float(rows[0]["coat"])] * 7, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +99,7 @@ def test_an_image_gets_one_answer_however_it_is_given(lightyear, hospitals, tmp_
         (["new", "--client", "Zurich2"], "Did you mean Zürich"),
         (["new", "--client", "id:7"], "Give 0 to 2"),
         (["nowhere"], "no file or folder nowhere"),
-        (["run/summary.json"], "is no image"),
+        (["run/summary.json"], "is not LEAF data"),
         (["new", "--out", "run/config.toml"], "holds something other"),
         (["new", "--out", "new"], "must name a file"),
     ],
@@ -104,6 +115,16 @@ def test_its_own_table_is_replaced(lightyear, hospitals, tmp_path):
     for source, count in [("new", 3), ("scans", 90)]:
         lightyear("predict", hospitals / "run", hospitals / source, "--out", tmp_path / "a.csv")
         assert len(read((tmp_path / "a.csv").read_text())) == count
+
+
+def test_predictions_saved_among_the_images_are_no_labels(lightyear, hospitals, tmp_path):
+    scans = shutil.copytree(hospitals / "scans", tmp_path / "scans")
+    lightyear("predict", hospitals / "run", scans, "--out", scans / "labels.csv")
+    with pytest.warns(UserWarning, match="holds predictions"):
+        assert (
+            sources.load(str(scans), DataOptions()).digest
+            == load(hospitals / "run").summary["data_hash"]
+        )
 
 
 def test_features_are_found_by_their_headers(lightyear, tmp_path):
@@ -153,6 +174,11 @@ def test_masks_have_the_inputs_size_and_the_training_colours(lightyear, tmp_path
         assert found.convert("RGB").tobytes() == wanted.convert("RGB").tobytes()
     large, wanted = Image.open(tmp_path / "out/large.png"), painted(codes[0], kind)
     assert np.mean(np.array(large) == np.array(wanted).repeat(3, 0).repeat(2, 1)) > 0.95
+    lightyear(*words[:3], "--out", tmp_path / "data" / "drawn")
+    assert len(sources.load(str(tmp_path / "data"), DataOptions()).y) == 40
+    np.savez(tmp_path / "more.npz", x=data["x"][:2])
+    lightyear(*words[:2], tmp_path / "more.npz", "--out", tmp_path / "more")
+    assert Image.open(tmp_path / "more/more_1.png").tobytes() == painted(codes[1], kind).tobytes()
     assert "holds other files" in lightyear(*words, tmp_path / "data/masks")[2]
     (tmp_path / "data/masks/masks.csv").write_text("path,mask\n")
     assert "holds something other" in lightyear(*words, tmp_path / "data/masks")[2]
@@ -180,12 +206,27 @@ def test_a_volumes_mask_lies_on_its_scan(lightyear, tmp_path):
     np.testing.assert_array_equal(found.affine, affine)
     assert np.mean(found.get_fdata() == mask) > 0.97
 
+    larger = np.tile(mask, (3, 1, 2))[:11, :5, :13].repeat(2, 1)  # and finer, and as DICOM
+    units = {"RescaleSlope": 1, "RescaleIntercept": -1000}
+    write_series(tmp_path / "new" / "series", larger * np.uint16(300), (3, 0.5, 2), **units)
+    write_nifti(tmp_path / "wanted.nii", larger, (3, 0.5, 2))
+    lightyear("predict", tmp_path / "run", tmp_path / "new", "--out", tmp_path / "out2")
+    found, wanted = map(nibabel.load, (tmp_path / "out2/series.nii.gz", tmp_path / "wanted.nii"))
+    np.testing.assert_allclose(found.affine, wanted.affine)
+    assert np.mean(found.get_fdata() == wanted.get_fdata()) > 0.97
+
 
 @pytest.fixture
 def exported(lightyear, hospitals, tmp_path):
     file = tmp_path / "model.safetensors"
     assert lightyear("export", hospitals / "run", "--client", "Zürich", "--out", file)[0] == 0
     return file
+
+
+def test_an_export_predicts_without_its_run(lightyear, hospitals, exported):
+    of_run = lightyear("predict", hospitals / "run", hospitals / "new", "--client", "Zürich")
+    assert lightyear("predict", exported, hospitals / "new")[:2] == (0, of_run[1])
+    assert "Give no client" in lightyear("predict", exported, hospitals / "new", "--client", "0")[2]
 
 
 def started_from(file, labels, settings=(), x=X):
@@ -227,3 +268,4 @@ def test_an_export_merges_its_adapters(lightyear, tmp_path):
     result = run(config | {"method.name": "fedavg"}, tmp_path / "run", data=(X, Y))
     lightyear("export", tmp_path / "run", "--out", file := tmp_path / "lora.safetensors")
     assert_close(started_from(file, Y).predict(X), result.predict(X), 1e-5)
+    assert_close(load(file).predict(X), result.predict(X), 1e-5)

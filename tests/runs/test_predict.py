@@ -76,7 +76,7 @@ def test_no_sample_depends_on_the_rest_of_its_batch(result):
 
 def test_features_are_never_rescaled():
     x = np.random.default_rng(0).random((40, 3), np.float32)
-    config = {"data.mean": 0, "data.std": 1, "data.clients": 2}
+    config = {"data.mean": 0, "data.std": 1, "data.clients": 2, "method.name": "local"}
     result = run_tiny(config, data={"x": x, "y": np.arange(40) % 2})
     rows = np.float32([[0.5, 0, 1], [200, 100, 0]])
     np.testing.assert_array_equal(result.standardised(rows)[:, 0, 0], rows)

@@ -21,14 +21,19 @@ def read(path: Path, options: DataOptions) -> Table | None:
 
     def naming(*wanted: str, least: int = 2) -> Callable[[list[str]], bool]:
         def is_known(cell: str) -> bool:
-            return bare(cell.partition("[")[0]) in given or roles.named(cell) in wanted
+            role = "y" if bare(cell) == "y" else roles.named(cell)  # which may also say yes
+            return role in wanted or bare(cell.partition("[")[0]) in given
 
-        return lambda cells: sum(map(bool, cells)) >= least and any(map(is_known, cells))
+        return lambda cells: (
+            sum(map(bool, cells)) >= least
+            and any(map(is_known, cells))
+            and not any(map(media.is_name, cells))
+        )
 
     lines = tables.under_header(
         path,
         naming("label", "mask"),
-        naming("input", "site", "patient", "split"),
+        naming("y", "input", "site", "patient", "split"),
         lambda cells: naming("input", least=1)(cells) or media.is_name(cells[0]),
     )
     if lines is None:
