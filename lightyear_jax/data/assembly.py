@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import arrays, features, images, roles, targets
+from lightyear_jax.data import arrays, features, images, labels, roles, targets
 from lightyear_jax.data.dataset import SUBSET_NAMES, Dataset, Rows, Subset, encode
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.roles import Roles
-from lightyear_jax.data.table import Table
+from lightyear_jax.data.table import Table, bare
 
 
 def dataset_of(table: Table, options: DataOptions) -> Dataset:
     table = media.with_tags(table)
     used = roles.of(table, options)
     site, sites = _codes(table.filled(used.site[0])) if used.site else (None, ())
+    if site is not None and table.lines and not options.site_column:
+        labels.refuse_slips(table, site, sites, "if it is a site, set data.site_column")
     patient, patients = _patients(table, used, site, sites)
     subset = _subsets(table, used)
     groups = _groups(subset, site, sites)
@@ -57,12 +59,13 @@ def _codes(cells: Sequence[str | None]) -> tuple[Rows, tuple[str, ...]]:
 
 def _subsets(table: Table, used: Roles) -> Rows:
     cells = table.filled(used.split[0]) if used.split else ["train"] * len(table)
-    if others := {cell for cell in set(cells) if cell.lower() not in SUBSET_NAMES}:
+    subsets = {cell: SUBSET_NAMES.get(bare(cell)) for cell in set(cells)}
+    if others := [cell for cell, subset in subsets.items() if subset is None]:
         row = min(map(cells.index, others))
         raise InputError(
             f"{table.place(row)}: the split is {cells[row]!r}. Write train, validation or test."
         )
-    return np.array([SUBSET_NAMES[cell.lower()] for cell in cells], np.int8)
+    return np.array([subsets[cell] for cell in cells], np.int8)
 
 
 def _groups(subset: Rows, site: Rows | None, sites: Sequence[str]) -> dict[str, Rows]:

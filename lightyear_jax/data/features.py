@@ -45,6 +45,6 @@ def coded(table: Table, coding: Mapping[str, Any]) -> Rows:
         return np.asarray(flags)
 
     width = sum(len(categories or [None]) for categories in coding["columns"].values())
-    require_room(len(table), (width,), np.dtype(np.float32))
+    require_room(len(table), (width,), 4)
     blocks = [block(*column) for column in coding["columns"].items()]
     return np.concatenate(blocks, axis=1, dtype=np.float32)[:, None, None]

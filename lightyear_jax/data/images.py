@@ -1,6 +1,6 @@
 """Decoding a column of image files, and their masks, onto one grid and one scale."""
 
-import os
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.pixels import written
 from lightyear_jax.data.roles import Roles
 from lightyear_jax.data.table import Table
-from lightyear_jax.host import progress
+from lightyear_jax.host import machine, progress
 
 T = TypeVar("T")
 
@@ -38,12 +38,12 @@ def dataset_of(
             raise InputError(
                 f"{table.place(row)} repeats the image of {table.place(first)}. Keep one."
             )
-    headers = _each(lambda row: images[row].header, table, "Reading image sizes")
+    headers = _each(lambda row: images[row].header, table, "Reading image sizes", False)
     shape, coding = _grid(images, headers, options)
     coding |= _window(images, headers, options)
     whites = [header.white_under(coding.get("window"), options.bits) for header in headers]
     dtype = np.result_type(*{header.dtype for header in headers})
-    pixels.require_room(len(images), shape, dtype, has_masks)
+    pixels.require_room(len(images), shape, dtype.itemsize + has_masks / shape[-1], options.copies)
     x, deepest = np.empty((len(images), *shape), dtype), max(white or 0 for white in whites)
 
     def fill(row: int) -> mask_files.MaskFile | None:
@@ -52,7 +52,8 @@ def dataset_of(
         x[row] = pixels.framed(values, shape[:-1], values.min())
         return mask_files.read(masks[row], images[row], values.shape[:-1]) if masks else None
 
-    files = [file for file in _each(fill, table, "Decoding images") if file]
+    are_large = math.prod(headers[0].size) > 128**2  # threads only slow small files down
+    files = [file for file in _each(fill, table, "Decoding images", are_large) if file]
     kinds = np.array(list(map(scales.kind_of, whites)))
     white, coding["scales"] = _match_scales(x, kinds, images, options)
     scales.check_alike(x, groups, options, images.__getitem__)
@@ -79,7 +80,7 @@ def resampled(
     return pixels.conform(values, (*(size or shape[:-1]), shape[-1]), dtype, factor)
 
 
-def _each(fn: Callable[[int], T], table: Table, label: str) -> list[T]:
+def _each(fn: Callable[[int], T], table: Table, label: str, in_threads: bool) -> list[T]:
     def placed(row: int) -> T:
         try:
             return fn(row)
@@ -88,10 +89,12 @@ def _each(fn: Callable[[int], T], table: Table, label: str) -> list[T]:
             raise error if place in str(error) else InputError(f"{place}: {error}") from None
 
     results: list[T] = []
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress.bars() as bars:
+    with ThreadPoolExecutor(machine.cores()) as pool, progress.bars() as bars:
         task = bars.add_task(label, total=len(table))
         for start in range(0, len(table), 256):  # in batches, so that an error stops the rest
-            results += pool.map(placed, range(len(table))[start : start + 256])
+            results += (pool.map if in_threads else map)(
+                placed, range(len(table))[start : start + 256]
+            )
             bars.update(task, completed=len(results))
     return results
 

@@ -1,14 +1,18 @@
 """Classes by the names that users give them."""
 
 import dataclasses
+import difflib
+import itertools
+import re
 import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.data.dataset import Dataset, encode
+from lightyear_jax.data.dataset import Dataset, Rows, encode
 from lightyear_jax.data.masks import colours
+from lightyear_jax.data.table import Table, as_numbers
 
 
 def class_named(name: str, dataset: Dataset) -> str | None:
@@ -63,6 +67,22 @@ def in_order(dataset: Dataset, order: Sequence[float | str]) -> Dataset:
         label = dataset.classes[dataset.y[y.argmin()]]
         raise InputError(f"data.classes lacks the label {label}. Add it, or remove its images.")
     return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))
+
+
+def refuse_slips(table: Table, codes: Rows, names: Sequence[str], otherwise: str) -> None:
+    """A rare name that is nearly a common one, or the one word among numbers, may be a slip."""
+    counts, is_number = np.bincount(codes), np.isfinite(as_numbers(names))
+    for code, name in enumerate(map(str.casefold, names) if len(names) <= 200 else ()):
+        common = [one.casefold() for one in itertools.compress(names, counts >= 20 * counts[code])]
+        close = difflib.get_close_matches(name, common, cutoff=0.75)
+        close += set(common) & set(re.findall(r"\w+", name))
+        close = [one for one in close if re.findall(r"[\d+-]", one) == re.findall(r"[\d+-]", name)]
+        close += ["a number"] if common and is_number.sum() == len(names) - 1 > 1 else []
+        if close and not is_number[code]:
+            raise InputError(
+                f"{table.place(int(np.argmax(codes == code)))}: {names[code]!r} may be a slip for "
+                f"{close[0]}. Mend it; or {otherwise}."
+            )
 
 
 def numbered(count: int) -> tuple[str, ...]:

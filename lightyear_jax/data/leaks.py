@@ -14,18 +14,18 @@ _IF_LOCAL = (
 )
 
 
-def holding_out(dataset: Dataset, names: Sequence[int | str]) -> Dataset:
+def holding_out(dataset: Dataset, names: Sequence[str]) -> Dataset:
     """All samples of these sites become the global test set."""
     if dataset.site is None:
         raise InputError(
             "data.hold_out_sites is set, but the source has no sites. Unset it, or name them with "
             "data.site_column or data.levels."
         )
-    codes = encode([*dataset.sites, *map(str, names)])[0].tolist()
+    codes = encode([*dataset.sites, *names])[0].tolist()
     known = {code: site for site, code in enumerate(codes[: len(dataset.sites)])}
     for name, code in zip(names, codes[len(dataset.sites) :], strict=True):
         if code not in known:
-            remedy = suggest(str(name), dataset.sites[:50])
+            remedy = suggest(name, dataset.sites[:50])
             raise InputError(f"data.hold_out_sites: there is no site {name}. {remedy}")
     held = tuple(sorted({known[code] for code in codes[len(dataset.sites) :]}))
     subset = np.where(np.isin(dataset.site, held), np.int8(Subset.TEST), dataset.subset)

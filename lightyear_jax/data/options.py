@@ -31,7 +31,7 @@ class DataOptions(Options):
         (0.5, 0.2, 0.3), "each client's train, validation and test shares", ge=0
     )
     holdout: float = option(0.0, "share (or count) reserved as shared validation data", ge=0)
-    hold_out_sites: tuple[int | str, ...] | None = option(
+    hold_out_sites: int | str | tuple[int | str, ...] | None = option(
         None, "sites that are no clients, and on which every model is scored"
     )
     validation_source: str | None = option(None, "another source, as shared validation data")
@@ -66,8 +66,10 @@ class DataOptions(Options):
     spacing: Literal["none"] | float | tuple[float, float, float] | None = option(
         None, "volumes' millimetres a voxel, as [depth, height, width]; unset: the median", gt=0
     )
-    features: tuple[str, ...] | None = option(None, "a table's columns that the model takes")
-    ignore_columns: tuple[str, ...] | None = option(None, "columns, keys or DICOM tags not to use")
+    features: str | tuple[str, ...] | None = option(None, "a table's columns that the model takes")
+    ignore_columns: str | tuple[str, ...] | None = option(
+        None, "columns, keys or DICOM tags not to use"
+    )
     levels: tuple[Literal["site", "class", "patient", "split", "unused"], ...] | None = option(
         None, "what each level of folders is, from the top"
     )
@@ -93,11 +95,22 @@ class DataOptions(Options):
             raise InputError(f"data.size = {list(self.size)} is not for {wanted}height, width].")
         return (self.size,) * count if isinstance(self.size, int) else self.size
 
+    def listed(self, key: str) -> tuple[str, ...]:
+        """The names of a key that takes one, or a list."""
+        given = getattr(self, key)
+        return (
+            () if given is None else tuple(map(str, given if isinstance(given, tuple) else [given]))
+        )
+
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
         """The headers that each of `COLUMN_KEYS` gives."""
-        given = {key: getattr(self, key) for key in self.COLUMN_KEYS}
-        return {k: (v,) if isinstance(v, str) else v for k, v in given.items() if v}
+        return {key: self.listed(key) for key in self.COLUMN_KEYS if self.listed(key)}
+
+    @property
+    def copies(self) -> int:
+        """A run that uses all samples holds them, the clients' stacks, and those on its devices."""
+        return 1 if self.samples_per_client else 3
 
     @property
     def reading(self) -> tuple[object, ...]:

@@ -58,7 +58,7 @@ def framed(values: Rows, size: tuple[int, ...], fill: float) -> Rows:
 
 
 def conform_dataset(
-    dataset: Dataset, size: tuple[int, ...] | None, channels: int | None
+    dataset: Dataset, size: tuple[int, ...] | None, channels: int | None, copies: int = 1
 ) -> Dataset:
     *sides, own = dataset.x.shape[1:]
     shape = (*(size or sides), channels or own)
@@ -66,7 +66,9 @@ def conform_dataset(
         return dataset
     if own > 4 and shape[-1] != own:
         raise InputError(f"Images of {own} channels have no RGB. Unset data.channels.")
-    require_room(len(dataset.x), shape, dataset.x.dtype, dataset.segmentation)
+    require_room(
+        len(dataset.x), shape, dataset.x.itemsize + dataset.segmentation / shape[-1], copies
+    )
     x = np.empty((len(dataset.x), *shape), dataset.x.dtype)
     for row, image in enumerate(dataset.x):
         x[row] = conform(image, shape, x.dtype)
@@ -76,13 +78,10 @@ def conform_dataset(
     return dataclasses.replace(dataset, x=x, y=y)
 
 
-def require_room(
-    count: int, shape: tuple[int, ...], dtype: np.dtype[Any], has_masks: bool = False
-) -> None:
-    """A run holds the samples, the clients' padded stacks of them, and those on its devices."""
-    size = count * (math.prod(shape) * dtype.itemsize + has_masks * math.prod(shape[:-1]))
+def require_room(count: int, shape: tuple[int, ...], itemsize: float, copies: int = 1) -> None:
+    size = int(count * math.prod(shape) * itemsize)
     what = f"{count:,} samples of {written(*shape)} are {human_bytes(size)}. Training on them"
-    machine.require_ram(3 * size, what, SHRINK)
+    machine.require_ram(copies * size, what, SHRINK)
 
 
 def written(*sides: int) -> str:

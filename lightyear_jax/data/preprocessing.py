@@ -50,7 +50,7 @@ class Preprocessing:
         """How to find the samples of a source."""
         headers = {header.partition("[")[0]: None for header in self.coding.get("columns", ())}
         return DataOptions(
-            features=tuple(headers) or None,
+            features=tuple(headers or self.coding.get("channels", ())) or None,
             axes="dhw" if len(self.image) == 4 else "hwc",
             size=None if self.takes_rows else tuple(self.image[:-1]),  # type: ignore[arg-type]
             tokens=len(self.image) == 1,

@@ -41,7 +41,13 @@ _IDENTIFIER = re.compile(
     r"(?i:name|pid|[ug]?uids?|accession.*|(.*[ _.-])?u?ids?"
     r"|(image|sample|record|visit|encounter|study|series|exam|scan|group)u?id)|.*[a-z]U?I[Dd]"
 )
-_PERHAPS_SITE = re.compile(rf"dataset|(?!anatom|tumou?r|body|lesion|primary|biopsy).+{_SITE}{_ID}?")
+_PERHAPS_PATIENT = re.compile(f"({_GROUP}|study|group|series)s?|.*{_PATIENT}.*")
+# Beside these, "patient" and "site" tell neither who nor where.
+_TRAITS = re.compile(
+    "age$|sex|gender|weight|height|bmi|race|birth|position|orientation|status|type|"
+    "anatom|tumou?r|body|lesion.*site|primary|biopsy"
+)
+_SPLITS = " If so, write train, validation or test in it."
 _DIAGNOSES = re.compile("benign|malignant|(ab)?normal|healthy|ill|well|controls?|(posi|nega)tive")
 
 
@@ -106,11 +112,13 @@ def of(table: Table, options: DataOptions) -> Roles:
             "Call its column label or mask, or set data.label_column."
         )
     rest = [h for h in rest if roles.of(h) == "unused" and table.is_text(h)]
-    doubts = [doubt for header in rest if (doubt := _place(table, header, roles, has_features))]
+    doubts = [f"{h} {doubt}" for h in rest if (doubt := _place(table, h, roles, has_features))]
     if doubts:
         raise InputError(
-            f"The role of some columns of {table.origin} is unclear. Settle each, or list it in "
-            "data.ignore_columns:" + "".join(f"\n  {doubt}" for doubt in doubts[:20])
+            f"The role of some columns of {table.origin} is unclear.\n  "
+            + "\n  ".join(doubts[:20])
+            + "\nTo leave one out, list it in data.ignore_columns."
+            + " To make it a feature, list all features as data.features." * has_features
         )
     if not roles.input:
         raise InputError(
@@ -200,7 +208,7 @@ def _fits(table: Table, header: str, role: str) -> bool:
         return role == "label"
     kinds = set(table.text(header)) - {None}
     if role == "split":
-        are_splits = all(kind.lower() in SUBSET_NAMES for kind in kinds)
+        are_splits = all(bare(kind) in SUBSET_NAMES for kind in kinds)
         return bare(header) == "split" or (are_splits and (len(kinds) > 1 or named(header) == role))
     if role == "patient" and rank(header, role) == 2:  # a bare `case` may also be a kind of thing
         is_code = is_identifier(header) or (len(kinds) > MOST_CATEGORIES and _are_codes(kinds))
@@ -210,47 +218,54 @@ def _fits(table: Table, header: str, role: str) -> bool:
 
 def _place(table: Table, header: str, roles: Roles, has_features: bool) -> str | None:
     """Make a further column a feature, or leave it unused, or else say what is unclear."""
-    cells, name = [cell or "" for cell in table.text(header)], named(header)
+    cells, name = [cell or "" for cell in table.text(header)], bare(header)
     kinds = {cell.casefold() for cell in cells}
-    as_feature = " If it is a feature, list it in data.features, with the others." * has_features
-    if _COUNTER.fullmatch(bare(header)) or not any(kinds):
+    if _COUNTER.fullmatch(name) or not any(kinds):
         return None
-    if name in ("site", "split"):
-        chosen = getattr(roles, name)
-        if chosen and (not has_features or _alike(table, header, chosen[0])):
-            return None
-        return f"{header} may be the {name}; a split holds train, validation or test.{as_feature}"
+    if (role := named(header)) in ("site", "split"):
+        chosen = getattr(roles, role)
+        is_spare = chosen and (not has_features or _alike(table, header, chosen[0]))
+        return None if is_spare else f"may be the {role}." + _SPLITS * (role == "split")
     is_id = is_identifier(header) or rank(header, "patient") in (0, 1)
-    if not roles.site and _PERHAPS_SITE.fullmatch(bare(header)) and len(kinds) > 1:  # noqa: SIM102
-        if is_id or not are_mostly_numbers(cells):
-            return f"{header} may be the site. If so, set data.site_column.{as_feature}"
-    if is_id:
-        is_known = rank(header, "patient") is not None or not has_features
-        if roles.patient and (is_known or _groups(table, header, *roles.patient) == len(kinds)):
-            return None
-        if len(kinds) == 1 or _groups(table, header, *roles.site) == len(cells):
-            return None
-        return f"{header} repeats. If it tells patients, set data.patient_column.{as_feature}"
-    if not has_features:
+    if len(kinds) > 1 and not _TRAITS.search(name):
+        is_site = _may_be_site(header, has_features) and (is_id or not are_mostly_numbers(cells))
+        if is_site and not roles.site:
+            return "may be the site. If so, set data.site_column."
+        is_many = len(kinds) > MOST_CATEGORIES and _are_codes(kinds)
+        is_id |= bool(_PERHAPS_PATIENT.fullmatch(name)) and (is_many or not has_features)
+    if not is_id:
+        return _place_feature(cells, header, roles) if has_features else None
+    if roles.patient and (
+        not has_features or role or _groups(table, header, *roles.patient) == len(kinds)
+    ):
         return None
-    is_distinct = MOST_CATEGORIES < len(kinds) == len(cells)
-    if are_mostly_numbers(cells):
-        values = as_numbers(cells) if is_distinct else np.array([0.5])
-        if np.all(values % 1 == 0):
-            is_counter = np.ptp(values) == len(values) - 1 and values.min() in (0, 1)
-            if is_counter or re.search(f"{_ID}$|^{_GROUP}$", bare(header)):
-                roles.inferred.append(header)
-                return None
-            if np.ptp(values) < 2 * len(values) or np.all(np.diff(values) > 0):
-                return f"{header} may only number the rows.{as_feature}"
-    elif len(kinds) > MOST_CATEGORIES:
+    is_unique = len(kinds) == 1 or _groups(table, header, *roles.site) == len(cells)
+    return None if is_unique else "repeats. If it tells patients, set data.patient_column."
+
+
+def _place_feature(cells: list[str], header: str, roles: Roles) -> str | None:
+    """Numbers that only count the rows, and text that is new in each, are no features."""
+    kinds = len({cell.casefold() for cell in cells})
+    is_spare = False
+    if not are_mostly_numbers(cells) and kinds > MOST_CATEGORIES:
         written = [cell for cell in cells if not is_blank(cell)]
-        if len(set(written)) == len(written) > 2 * sum(cell[0].isdigit() for cell in written):
-            roles.inferred.append(header)
-            return None
-        return f"{header} holds {len(kinds):,} kinds of text, such as {written[0]!r}.{as_feature}"
-    roles.input.append(header)
+        is_spare = len(set(written)) == len(written) > 2 * sum(c[0].isdigit() for c in written)
+        if not is_spare:
+            return f"holds {kinds:,} kinds of text, such as {written[0]!r}."
+    elif MOST_CATEGORIES < kinds == len(cells) and np.all((values := as_numbers(cells)) % 1 == 0):
+        is_counter = np.ptp(values) == kinds - 1 and values.min() in (0, 1)
+        is_spare = is_counter or bool(re.search(f"{_ID}$", bare(header)))
+        if not is_spare and (np.ptp(values) < 2 * kinds or np.all(np.diff(values) > 0)):
+            return "may only number the rows."
+    (roles.inferred if is_spare else roles.input).append(header)
     return None
+
+
+def _may_be_site(header: str, has_features: bool) -> bool:
+    """Among features, `hospital_days` is one, and `source_hospital` may not be."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", header)]
+    words = [word for word in words if not re.fullmatch(_ID, word)][-1 if has_features else 0 :]
+    return any(re.fullmatch(f"{_SITE}|dataset", word) for word in words)
 
 
 def _are_codes(kinds: Collection[str]) -> bool:

@@ -46,12 +46,13 @@ def load(source: str | Mapping[str, Any] | tuple[Any, Any], options: DataOptions
         dataset = labels.in_order(dataset, options.classes)
     if len(dataset.classes) < 2 and dataset.task is not Task.REGRESSION:
         raise InputError(f"The data has one class, {dataset.classes[0]}. Give at least two.")
-    if options.hold_out_sites:
-        dataset = leaks.holding_out(dataset, options.hold_out_sites)
+    if held := options.listed("hold_out_sites"):
+        dataset = leaks.holding_out(dataset, held)
     if options.tokens and dataset.inputs != "tokens":
         dataset = tokens.of_features(dataset)
     if dataset.inputs != "tokens" and "columns" not in dataset.coding:
-        return conform_dataset(dataset, options.sides(dataset.x.ndim - 2), options.channels)
+        sides = options.sides(dataset.x.ndim - 2)
+        return conform_dataset(dataset, sides, options.channels, options.copies)
     if options.size or options.channels or (dataset.inputs, options.tokens) == ("tokens", False):
         raise InputError(
             f"The data is {dataset.inputs}. Unset data.size, data.channels and data.tokens."

@@ -1,7 +1,5 @@
 """What a source's labels mean: one class, several labels, or quantities to predict."""
 
-import difflib
-import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data.dataset import MAX_CLASSES, Rows, encode
-from lightyear_jax.data.labels import numbered
+from lightyear_jax.data.labels import numbered, refuse_slips
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.table import Table, are_mostly_numbers, as_numbers
 
@@ -98,30 +96,9 @@ def _of_text(
             f"{classes[0]}. Set data.task to regression if they are quantities, or to "
             "classification if each is a class."
         )
-    if not options.classes and len(classes) <= 200:
-        _refuse_strays(table, y, classes)
+    if not options.classes:
+        refuse_slips(table, y, classes, "if it is a class, list all as data.classes")
     return y, classes
-
-
-def _refuse_strays(table: Table, y: Rows, classes: Sequence[str]) -> None:
-    """A rare label that is spelt nearly as a common one, or a word among numbers, is a slip."""
-    counts, is_number = np.bincount(y), np.isfinite(as_numbers(classes))
-    for code, name in enumerate(classes):
-        common = [
-            one.casefold() for one in itertools.compress(classes, counts >= 20 * counts[code])
-        ]
-        close = [
-            other
-            for other in difflib.get_close_matches(name.casefold(), common, cutoff=0.75)
-            if re.findall(r"[\d+-]", other) == re.findall(r"[\d+-]", name)
-        ]
-        if common and is_number.sum() == len(classes) - 1 > 1:
-            close = ["a number"]
-        if close and not is_number[code]:
-            raise InputError(
-                f"{table.place(int(np.argmax(y == code)))}: the label {name!r} may be a slip for "
-                f"{close[0]}. Mend it; or if it is a class, list all as data.classes."
-            )
 
 
 def _of_lists(lists: Sequence[Sequence[str]]) -> Targets:

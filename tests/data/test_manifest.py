@@ -172,3 +172,13 @@ def test_a_table_in_the_folder_does_not_overrule_it(sorted_scans, labels, messag
     (sorted_scans / "notes.csv").write_text("\n".join(["file,label", *rows]))
     with pytest.raises(InputError, match=message):
         load(sorted_scans)
+
+
+def test_folders_that_a_table_does_not_explain_need_their_roles(tmp_path):
+    for n, site in enumerate(["Oslo", "Rome"]):
+        grey(tmp_path / site / f"é{n}.png", n)
+    (tmp_path / "a.csv").write_text("image,label\ne\u03010,ill\ne\u03011,well", "utf-8")
+    with pytest.raises(InputError, match="folders such as Oslo may be some"):
+        load(tmp_path)
+    assert load(tmp_path, levels=("site",)).sites == ("Oslo", "Rome")
+    assert load(tmp_path, levels=("unused",)).digest == load(tmp_path / "a.csv").digest

@@ -59,6 +59,8 @@ UNCLEAR = {
     "pid": (PEOPLE, "data.patient_column"),
     "study_id": (PEOPLE, "data.patient_column"),
     "source_hospital": (PLACES, "data.site_column"),
+    "groups": (PEOPLE, "data.patient_column"),
+    "patient_pseudonym": (PEOPLE, "data.patient_column"),
     "dataset": (PLACES, "data.site_column"),
     "fold": (PEOPLE % 5, "may be the split"),
     "day": (range(900, 900 + ROWS), "may only number the rows"),
@@ -108,10 +110,17 @@ def test_signs_and_decimals_tell_labels_apart(read, names):
 
 def test_a_rare_misspelling_is_refused_unless_it_is_listed(read):
     labels = {"label": ["wel", *PLAIN["label"][1:]]}
-    with pytest.raises(InputError, match="row 2: the label 'wel' may be a slip for well"):
+    with pytest.raises(InputError, match="row 2: 'wel' may be a slip for well"):
         read(labels)
     assert read(labels, classes=("ill", "well", "wel")).y[0] == 2
     assert len(read({"label": ["dead", *PLAIN["label"][1:]]}).classes) == 3
+
+
+def test_a_misspelt_site_is_no_client(read):
+    sites = {"site": ["Olso", *PLACES[1:]]}
+    with pytest.raises(InputError, match="'Olso' may be a slip for oslo"):
+        read(sites)
+    assert len(read(sites, site_column="site").sites) == 4
 
 
 def test_check_shows_the_roles_and_the_patients_of_each_site(lightyear, tmp_path):
@@ -119,7 +128,7 @@ def test_check_shows_the_roles_and_the_patients_of_each_site(lightyear, tmp_path
     columns["hospital"] = ["Oslo"] * 90 + ["Rome"] * 30
     file = write_table(tmp_path / "t.csv", columns)
     shown = " ".join(
-        lightyear("check", f"data.source={file}", "data.hold_out_sites=[rome]")[1].split()
+        lightyear("check", f"data.source={file}", "data.hold_out_sites=rome")[1].split()
     )
     assert "input = weight; label = label; site = hospital; patient = MRN; unused = idx" in shown
     assert "Oslo 45 18 27 0 Rome (held out) 0 0 0 30" in shown

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
+from lightyear_jax.data import sources
 from lightyear_jax.data.dataset import IGNORED
+from lightyear_jax.data.options import DataOptions
 from tests.data.files import load, noise, tags, write_dicom, write_nifti, write_series
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -63,6 +65,21 @@ def test_dataset_json_names_the_classes(tmp_path, is_decathlon):
     describe("background", "liver")
     with pytest.raises(InputError, match=r"hold 2, which its dataset\.json does not list"):
         load(tmp_path)
+
+
+def test_unlabelled_cases_are_only_there_to_be_labelled(tmp_path):
+    pairs(tmp_path := tmp_path / "task")
+    for folder, channel in np.ndindex(2, 2):
+        write_nifti(
+            tmp_path / ("imagesTs", "../new")[folder] / f"t_000{channel}.nii", X[0, ..., channel]
+        )
+    assert len(load(tmp_path).y) == 3
+    options = DataOptions(features=("0000", "0001"))
+    for folder in (tmp_path, tmp_path / "../new"):
+        images = (
+            sources.reader_of(str(folder.resolve()), options, to_label=True).table().columns["path"]
+        )
+        np.testing.assert_array_equal(images[-1].read("none"), X[0])
 
 
 def test_a_table_gives_cases_their_sites_and_patients(tmp_path):

@@ -29,7 +29,7 @@ _IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-\w+(\.gz)?$"
 
 def read_npz(path: Path, options: DataOptions) -> dict[str, Any]:
     """Nothing is unpickled: an array of objects that the data does not need is None."""
-    ignored, arrays = set(map(bare, options.ignore_columns or ())), dict[str, Any]()
+    ignored, arrays = set(map(bare, options.listed("ignore_columns"))), dict[str, Any]()
     try:
         with zipfile.ZipFile(path) as archive:
             members = {Path(member.filename).stem: member for member in archive.infolist()}
@@ -91,7 +91,7 @@ def table_of(
 ) -> Table:
     """Keys such as `x`, `x_val` and `test_images` are one column. To label, the last split's."""
     ignored = [
-        key for key in map(str, arrays) if bare(key) in map(bare, options.ignore_columns or ())
+        key for key in map(str, arrays) if bare(key) in map(bare, options.listed("ignore_columns"))
     ]
     parts: dict[Subset, dict[str, Rows]] = defaultdict(dict)
     for key, value in arrays.items():
@@ -150,14 +150,17 @@ def _array(value: Any, origin: str) -> Rows:
         raise InputError(f"The rows of {origin} differ in shape. Give them one.") from None
     if values.dtype.kind in "SO":
         decode = functools.cache(files.decode)  # a few names fill all rows
-        cells = ("" if cell is None else cell for cell in values.ravel())
-        each = [decode(cell) if isinstance(cell, bytes) else str(cell) for cell in cells]
+        each = [decode(one) if isinstance(one, bytes) else str(one) for one in values.ravel()]
         values = np.reshape(each, values.shape)
-    return np.char.strip(values) if values.dtype.kind == "U" else values
+    return (
+        np.where(values == "None", "", np.char.strip(values))
+        if values.dtype.kind == "U"
+        else values
+    )
 
 
 def _inputs(arrays: dict[str, Rows], options: DataOptions) -> list[str]:
-    given = [key for key in arrays if _parsed(key)[1] in (options.features or ())]
+    given = [key for key in arrays if _parsed(key)[1] in (options.listed("features"))]
     named = [name for name, one in arrays.items() if _role(name) == "input" and one.ndim > 1]
     return given or sorted(named, key=lambda name: roles.rank(_parsed(name)[1], "input") or 0)
 

@@ -27,7 +27,7 @@ _DEEPEST = 40
 
 
 def walk(root: Path) -> list[Path]:
-    """Every visible file, in natural order, but for the masks that `predict` has drawn."""
+    """Every visible file, in natural order, but for runs and for masks that `predict` drew."""
 
     def visible(name: str) -> bool:
         return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
@@ -38,7 +38,7 @@ def walk(root: Path) -> list[Path]:
     found = []
     for top, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         _check_descent(root, folder := Path(top))
-        is_ours = folder != root and "masks.csv" in names and _is_drawn(folder / "masks.csv")
+        is_ours = folder != root and _is_output(folder, names)
         subfolders[:] = [] if is_ours else filter(visible, subfolders)
         found += [folder / name for name in names if visible(name) and not is_ours]
     for link in (path for path in found if not path.exists()):
@@ -46,7 +46,10 @@ def walk(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: natural_order(path.as_posix()))
 
 
-def samples(root: Path, paths: Sequence[Path], options: DataOptions, strict: bool) -> list[Sample]:
+def samples(
+    root: Path, paths: Sequence[Path], options: DataOptions, strict: bool, to_label: bool = False
+) -> list[Sample]:
+    """With `strict`, each file must be part of a sample, or plainly none."""
     images = [path for path in paths if media.format_of(path)]
     holders = {root, *(image.parent for image in images)}
     unreadable = {*_OTHER_IMAGES, *Image.registered_extensions()} - {".pdf"}
@@ -60,11 +63,16 @@ def samples(root: Path, paths: Sequence[Path], options: DataOptions, strict: boo
     if strict and not images:
         raise InputError(f"{root} holds no images ({', '.join(media.SUFFIXES)}). {_LAYOUTS}")
     stacks = None if options.axes is None else options.axes == "dhw"
-    return layouts.samples(root, images, stacks, strict)
+    if not to_label and any(folder.name == "labelsTr" for folder in holders):
+        spare = {
+            f for f in holders if f.name == "imagesTs" and f.with_name("labelsTs") not in holders
+        }
+        images = [image for image in images if image.parent not in {root, *spare}]
+    return layouts.samples(root, images, stacks, strict, options.listed("features") * to_label)
 
 
 def read(root: Path, paths: Sequence[Path], options: DataOptions, to_label: bool) -> Table:
-    found = samples(root, paths, options, strict=not to_label)
+    found = samples(root, paths, options, not to_label, to_label)
     columns: dict[str, Any] = {"path": [sample.image for sample in found]}
     if to_label and not found:
         raise InputError(f"{root} holds no images, or only masks. Give the images.")
@@ -141,7 +149,8 @@ def mask_names(found: Sequence[Sample]) -> dict[str, Any]:
     for file in filter(Path.is_file, sorted(one.with_name("dataset.json") for one in folders)):
         about = files.read_json(file)
         labels = about.get("labels") if isinstance(about, dict) else None
-        pairs = [(str(k), str(v)) for k, v in labels.items()] if isinstance(labels, dict) else []
+        items = labels.items() if isinstance(labels, dict) else ()
+        pairs = [(str(key), str(value).removesuffix(".0")) for key, value in items]
         own = dict(pair if pair[0].isdecimal() else pair[::-1] for pair in pairs)
         if not all(map(str.isdecimal, own)):  # regions, which overlap, are no classes
             return {}
@@ -153,8 +162,9 @@ def mask_names(found: Sequence[Sample]) -> dict[str, Any]:
     return {"mask": names}
 
 
-def _is_drawn(listing: Path) -> bool:
-    return listing.read_bytes().startswith(b"path,mask,share_")
+def _is_output(folder: Path, names: Sequence[str]) -> bool:
+    listing = (folder / "masks.csv").read_bytes() if "masks.csv" in names else b""
+    return listing.startswith(b"path,mask,share_") or "run.json" in names or "sweep.json" in names
 
 
 def _check_descent(root: Path, folder: Path) -> None:

@@ -38,10 +38,12 @@ class _File(NamedTuple):
     channel: str = ""
 
 
-def samples(root: Path, paths: Sequence[Path], stacks: bool | None, strict: bool) -> list[Sample]:
+def samples(
+    root: Path, paths: Sequence[Path], stacks: bool | None, strict: bool, channels: Sequence[str]
+) -> list[Sample]:
     """`stacks` says if DICOM slices make volumes; unset, they do if each folder is one series.
 
-    With `strict`, images and masks must all pair up.
+    With `strict`, images and masks must all pair up. A name may end with one of `channels`.
     """
     found, files = {path: Media.of(path) for path in paths}, _told_apart(root, paths)
     formats = {found[file.path].format for file in files if file.is_mask}
@@ -50,6 +52,10 @@ def samples(root: Path, paths: Sequence[Path], stacks: bool | None, strict: bool
     if may_stack and (stacked := _stacked(found.values(), bool(stacks))):
         found = {one.path: one for one in stacked}
         files = _told_apart(root, sorted(found, key=lambda path: natural_order(path.as_posix())))
+    for at, file in enumerate(files if channels else ()):
+        ending = re.fullmatch("(.+)[_-](.+)", media.stem_of(file.path))
+        if ending and ending[2].lower() in channels and not file.channel:
+            files[at] = file._replace(case=ending[1], channel=ending[2].lower())
     images, masks = (defaultdict[object, list[_File]](list) for _ in range(2))
     for key, file in _keyed(files):
         (masks if file.is_mask else images)[key].append(file)
@@ -136,7 +142,7 @@ def _without(words: str, name: str) -> str | None:
 
 
 def _by_nnunet(root: Path, paths: Sequence[Path]) -> list[_File]:
-    """imagesTr/case_0000 beside labelsTr/case. imagesTs/ counts only if its masks are there."""
+    """imagesTr/case_0000 beside labelsTr/case."""
     folders, files = {path.parent for path in paths}, []
     has_masks = any(folder.name == "labelsTr" for folder in folders - {root})
     if not (has_masks or all(folder.name in ("imagesTr", "imagesTs") for folder in folders)):
@@ -146,8 +152,6 @@ def _by_nnunet(root: Path, paths: Sequence[Path]) -> list[_File]:
         if not (match := re.fullmatch("(images|labels)(Tr|Ts)", path.parent.name)):
             raise InputError(f"{path} is in none of imagesTr, labelsTr and the like. Move it.")
         labels, stem = path.parent.with_name(f"labels{match[2]}"), media.stem_of(path)
-        if has_masks and match[2] == "Ts" and labels not in folders:
-            continue
         is_channel = re.fullmatch(r".+_000\d", stem) and (labels, stem) not in stems
         above = (*path.relative_to(root).parts[:-2], "test" if match[2] == "Ts" else "train")
         names = (stem[:-5], stem[-4:]) if is_channel else (_MASK_ENDING.sub("", stem), "")

@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +14,6 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import roles
-from lightyear_jax.data.dataset import encode
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.options import DataOptions
@@ -30,7 +31,7 @@ _OF_FILES = re.compile("(image|img|file|scan|picture|photo|isic)s?(id|name)?|(fi
 def read(path: Path, options: DataOptions) -> Table:
     """A table of features; or a manifest, with its images in place of their names."""
     if (table := sheets.read(path, options)) is None:
-        wanted = options.columns.get("label_column") or options.features or ["label"]
+        wanted = options.listed("label_column") or options.listed("features") or ["label"]
         raise InputError(
             f"{path} has no header row with a path column, or with features and a {wanted[0]} "
             "column. Name them so, or set data.label_column."
@@ -84,13 +85,13 @@ class _Finder:
             _camelyon(table) if {*map(bare, _CAMELYON)} <= {*map(bare, table.columns)} else table
         )
         columns, listed = dict(table.columns), list[Sample | None]()
-        ignored = set(map(bare, self.options.ignore_columns or ()))
+        ignored = set(map(bare, self.options.listed("ignore_columns")))
         headers = [header for header in columns if bare(header) not in ignored]
         firsts = {h: next((c for c in columns[h] if not is_blank(c)), "") for h in headers}
         for header in sorted(headers, key=lambda header: roles.named(header) != "input"):
             is_mask = roles.named(header) in ("mask", "label")
-            is_named = roles.named(header) == "mask" or (
-                not listed and _OF_FILES.fullmatch(bare(header))
+            is_named = (
+                roles.named(header) == "mask" if listed else _OF_FILES.fullmatch(bare(header))
             )
             is_path = bare(header) == "path" or media.is_name(firsts[header])
             if is_path or (is_named and self._exists(firsts[header])):
@@ -119,8 +120,9 @@ class _Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[Sample]]:
         found = defaultdict(list)
-        for sample in self.samples:
-            found[media.stem_of(sample.image.path).casefold()].append(sample)
+        with suppress(*[InputError] * (not self.paths)):  # a table may lie in any folder at all
+            for sample in self.samples:
+                found[_folded(media.stem_of(sample.image.path))].append(sample)
         return found
 
     def _exists(self, cell: str) -> bool:
@@ -142,9 +144,13 @@ class _Finder:
             return Sample(series, None, above, path.name)
         matches = [
             one
-            for one in self._by_name.get(media.stem_of(written).casefold(), ())
-            if (not above or one.image.path.parent.parts[-len(above) :] == above)
-            and (not media.is_name(cell) or one.image.path.name.casefold() == path.name.casefold())
+            for one in self._by_name.get(_folded(media.stem_of(written)), ())
+            if (
+                not above or _folded(*one.image.path.parent.parts[-len(above) :]) == _folded(*above)
+            )
+            and (
+                not media.is_name(cell) or media.suffix_of(one.image.path) == media.suffix_of(path)
+            )
         ]
         matches = [one for one in matches if one.image.path.parent == path.parent] or matches
         if matches[1:]:
@@ -157,6 +163,11 @@ class _Finder:
         return Sample(Media.of(next(files, path)), None, above)
 
 
+def _folded(*names: str) -> str:
+    """As the disks of Windows and macOS compare names."""
+    return unicodedata.normalize("NFC", "/".join(names)).casefold()
+
+
 def _is_predicted(table: Table) -> bool:
     """Whether it is as `lightyear predict` writes it: each label heads a column of chances."""
     labels = {name for cell in table.columns.get("label", ()) for name in cell.split("|") if name}
@@ -167,30 +178,43 @@ def _is_predicted(table: Table) -> bool:
 def _with_levels(
     table: Table, root: Path, listed: Sequence[Sample | None], options: DataOptions
 ) -> Table:
-    """`table`, with what the images' folders add to it. Unless they are its classes, nothing."""
+    """`table`, with the roles that only the images' folders have."""
     named = {roles.named(header): header for header in table.columns if roles.named(header)}
-    given = options.columns.get("label_column")
-    label = table.header(given[0], "data.label_column") if given else named.get("label")
-    has_masks = "mask" in named or (label is not None and not table.is_text(label))
-    if not listed or None in listed:
+    for key, (name, *_) in options.columns.items():
+        named[key.removesuffix("_column")] = next(
+            (h for h in table.columns if bare(h) == bare(name)), ""
+        )
+    found, label = list(filter(None, listed)), named.get("label")
+    if len(found) < len(table):
         return table
+    is_sorted = False
+    if label and table.is_text(label) and not options.levels:
+        ours, theirs = (
+            list(map(bare, table.text(label))),
+            [bare("".join(s.folders[-1:])) for s in found],
+        )
+        if is_sorted := bool(set(theirs) & set(ours) - {""}):
+            found = [sample._replace(folders=sample.folders[:-1]) for sample in found]
+        for row in (row for row in range(len(found)) if is_sorted and ours[row] != theirs[row]):
+            raise InputError(
+                f"{table.place(row)}: the label is not that of the image's folder. To go by the "
+                "table, give it as data.source; to go by the folders, move it away."
+            )
     try:
-        columns = folders.levels(root, list(filter(None, listed)), options, has_masks)
+        columns = folders.levels(root, found, options, bool(label or "mask" in named))
     except InputError:
-        if options.levels or not (label or has_masks):
+        if options.levels or not (
+            named.keys() & {"label", "mask"} and named.keys() & {"site", "patient"}
+        ):
             raise
         return table
-    if label and (classes := columns.pop("class", None)) and not options.levels:
-        ours, theirs = encode([*table.text(label), *classes])[0].reshape(2, -1)
-        if not set(ours) & set(theirs):
-            columns.pop("site", None)
-        elif (ours != theirs).any():
-            raise InputError(
-                f"{table.place(int(np.argmax(ours != theirs)))}: the label is not that of the "
-                "image's folder. To go by the table, give it as data.source; to go by the folders, "
-                "move it away."
-            )
     new = {header: cells for header, cells in columns.items() if roles.named(header) not in named}
+    sites = new.pop("site", []) if label and not (is_sorted or options.levels) else []
+    if len(set(sites)) > 1:
+        raise InputError(
+            f"{table.origin} names no sites, and folders such as {sites[0]} may be some. Set "
+            "data.levels to site or unused for each level, or give that file as data.source."
+        )
     return dataclasses.replace(table, columns={**table.columns, **new})
 
 

@@ -31,7 +31,7 @@ def files_in(source: Path) -> list[Path]:
 def read(source: Path, options: DataOptions, to_label: bool = False) -> Table:
     files = dict.fromkeys(files_in(source)) if to_label else _subsets(source)
     machine.require_ram(4 * sum(file.stat().st_size for file in files), f"Reading {source}", SHRINK)
-    given = set(map(bare, options.columns.get("label_column", ())))
+    given = set(map(bare, options.listed("label_column")))
     values: dict[str, list[Any]] = {}
     names: dict[str, list[str]] = {}
     places, splits = list[str](), list[str]()

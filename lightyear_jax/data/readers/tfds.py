@@ -57,7 +57,7 @@ def read(builder: Any, options: DataOptions) -> Table:
     shape = (*size, options.channels or features[image].shape[2] or 3)
     known.sort(key=SUBSET_NAMES.__getitem__)
     places = [(split, index) for split in known for index in range(len(splits[split]))]
-    pixels.require_room(len(places), shape, np.dtype(features[image].np_dtype))
+    pixels.require_room(len(places), shape, 1, options.copies)
     x = np.empty((len(places), *shape), features[image].np_dtype)
     y = np.empty(len(places), np.int32)
     with progress.bars() as bars:
