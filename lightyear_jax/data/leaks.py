@@ -1,4 +1,4 @@
-"""Held-out sites, and the one check that no patient is on both sides of a split."""
+"""Held-out sites, and the checks that no patient or picture is on both sides of a split."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, refuse_new, suggest
 from lightyear_jax.data.dataset import Dataset, Rows, Subset, encode
+from lightyear_jax.data.formats import media
+from lightyear_jax.data.formats.media import Media
 
 _IF_LOCAL = (
     "If each site numbers its own patients, set data.patient_column to the columns of both the "
@@ -51,6 +53,30 @@ def check(dataset: Dataset) -> None:
             f"Keep each patient in one, or list {headers.get('split', 'the split')} in "
             f"data.ignore_columns to draw new splits. {_IF_LOCAL * bool(dataset.sites)}".strip()
         )
+
+
+def refuse_twins(images: Sequence[Media], x: Rows) -> None:
+    """A picture that is there in two formats may be trained on in one and tested in the other."""
+    if len({image.format for image in images}) == 1:
+        return
+    others = x[:: -(-len(x) // 32)]
+
+    def distance(one: Rows, other: Rows) -> float:
+        return float(np.abs(one.astype(np.float32) - other).mean())
+
+    seen: dict[object, dict[str | None, int]] = {}
+    for row, image in enumerate(images):
+        stem = media.stem_of(image.path)
+        for key in (hash(x[row].tobytes()), stem, (image.path.parent.name, stem)):
+            formats = seen.setdefault(key, {})
+            for twin in (at for format, at in formats.items() if format != image.format):
+                gap = distance(x[row], x[twin])
+                apart = {distance(x[row], other) for other in others} - {0, gap}
+                if np.ptp(x[row]) and 4 * gap <= min(apart, default=0):
+                    raise InputError(
+                        f"{images[twin]} and {image} are one picture in two formats. Keep one."
+                    )
+            formats.setdefault(image.format, row)
 
 
 def at_several_sites(dataset: Dataset) -> tuple[str, str] | None:

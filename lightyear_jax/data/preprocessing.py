@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import arrays, features, images, pixels, scales, tokens
+from lightyear_jax.data import arrays, features, grids, pixels, scales, tokens
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.data.formats import dicom, pictures
 from lightyear_jax.data.formats.media import Media
@@ -79,9 +79,7 @@ class Preprocessing:
                 f"{image} has the channels {image.channels}. Give {coding['channels']}."
             )
         window = coding.get("window") or ("file" if header.has_window and self.white else "none")
-        values = images.resampled(
-            image, shape, {**coding, "window": window}, np.dtype(header.dtype)
-        )
+        values = grids.resampled(image, shape, {**coding, "window": window}, np.dtype(header.dtype))
         white = header.white_under(window, coding.get("bits"))
         if (factor := coding.get("scales", {}).get(scales.kind_of(white))) is None:
             if not self.white and white in (1, 255) and not header.is_scan and "window" in coding:
@@ -97,7 +95,7 @@ class Preprocessing:
         """One output from those for `of_file(image)`: their mean, in its place if it is a mask."""
         if outputs[0].ndim == 1:
             return np.asarray(np.mean(outputs, 0))
-        size = images.size_at(image.header, self.coding.get("spacing")) or tuple(self.image[:-1])
+        size = grids.size_at(image.header, self.coding.get("spacing")) or tuple(self.image[:-1])
         canvas = self._canvas(size)
         total, count = np.zeros((*canvas, outputs[0].shape[-1]), "f4"), np.zeros((*canvas, 1), "f4")
         for tile, output in zip(self._tiles(canvas), outputs, strict=True):

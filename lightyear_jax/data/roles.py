@@ -3,52 +3,19 @@
 What could change a score and is still unclear is refused, with the key that settles it.
 """
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
+from lightyear_jax.data import vocabulary as words
 from lightyear_jax.data.dataset import SUBSET_NAMES
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.table import Table, are_mostly_numbers, as_numbers, bare, is_blank
+from lightyear_jax.data.vocabulary import is_identifier, named, rank
 
-MOST_CATEGORIES = 20
-IMAGE = "images?|imgs?|imaging"
-MASK = "masks?|labels?|gts?|ground[ _-]?truths?|annotations?|segs?|segmentations?"
-PATIENT_TAGS = ("PatientID", "StudyInstanceUID")
-_ID = "(u?id|name|number|nbr|num|nr|no|code|key)"
-_SITE = "(site|cent(er|re)|hospital|clinic|client|institut(ion|e))"
-_PATIENT = "(patient|subject|participant)"
-_GROUP = "(lesion|case|slide|writer|user)"
-_FILE = "(path|file|name|filename|filepath)?"
-# Names are matched without case or punctuation. Within a role, the plainest come first.
-_NAMES = {
-    "input": ("x|path", f"({IMAGE}|file){_FILE}|data|inputs?|features|inputids|tokens"),
-    "label": ("label", f"(label|class|target)(e?s|{_ID})?", "outcome|diagnosis|dx", "y"),
-    "mask": (f"({MASK}){_FILE}",),
-    "site": (f"{_SITE}{_ID}?s?",),
-    "split": (f"(split|fold|subset|set|partition){_ID}?s?",),
-    "patient": (
-        f"{_PATIENT}{_ID}?s?|mrn|medicalrecord{_ID}",
-        f".+{_PATIENT}{_ID}|(pat|pt|subj|person){_ID}",
-        f"{_GROUP}{_ID}?",
-    ),
-}
-_COUNTER = re.compile(r"|index|idx|row(id|no|num|number)?|unnamed\d*|indexlevel\d+")
-_IDENTIFIER = re.compile(
-    r"(?i:name|pid|[ug]?uids?|accession.*|(.*[ _.-])?u?ids?"
-    r"|(image|sample|record|visit|encounter|study|series|exam|scan|group)u?id)|.*[a-z]U?I[Dd]"
-)
-_PERHAPS_PATIENT = re.compile(f"({_GROUP}|study|group|series)s?|.*{_PATIENT}.*")
-# Beside these, "patient" and "site" tell neither who nor where.
-_TRAITS = re.compile(
-    "age$|sex|gender|weight|height|bmi|race|birth|position|orientation|status|type|"
-    "anatom|tumou?r|body|lesion.*site|primary|biopsy"
-)
-_SPLITS = " If so, write train, validation or test in it."
-_DIAGNOSES = re.compile("benign|malignant|(ab)?normal|healthy|ill|well|controls?|(posi|nega)tive")
+_MOST_CATEGORIES = 20
 
 
 @dataclass
@@ -70,20 +37,6 @@ class Roles:
     def of(self, header: str) -> str:
         roles = ("input", "label", "site", "split", "patient")
         return next((role for role in roles if header in getattr(self, role)), "unused")
-
-
-def rank(header: str, role: str) -> int | None:
-    """How plainly `header` names `role`, from 0; None if it does not."""
-    name = bare(header)
-    return next((at for at, one in enumerate(_NAMES[role]) if re.fullmatch(one, name)), None)
-
-
-def named(header: str) -> str | None:
-    return next((role for role in _NAMES if rank(header, role) is not None), None)
-
-
-def is_identifier(header: str) -> bool:
-    return bool(_IDENTIFIER.fullmatch(header))
 
 
 def of(table: Table, options: DataOptions) -> Roles:
@@ -125,7 +78,7 @@ def of(table: Table, options: DataOptions) -> Roles:
             f"{table.origin} has no features and no images. Add some, or a path column."
         )
     roles.patient = roles.patient or [
-        t for t in PATIENT_TAGS if t in table.tags and t not in settled
+        t for t in words.PATIENT_TAGS if t in table.tags and t not in settled
     ]
     return roles
 
@@ -145,16 +98,17 @@ def inputs_of(table: Table, headers: Collection[str]) -> list[str]:
 def of_levels(levels: Sequence[Sequence[str]], has_labels: bool, origin: object) -> list[str]:
     """The role of each level of folders, from the names that each sample has there."""
     kinds = [set(map(str.casefold, names)) for names in levels]
-    pattern = re.compile(rf"({_PATIENT}|case|lesion|pat|pt|p|sub|subj|mrn|pid|id){_ID}?\d+")
-    of_patients = [all(pattern.fullmatch(bare(name)) for name in names) for names in kinds]
+    of_patients = [all(words.PATIENT_FOLDER.fullmatch(bare(n)) for n in names) for names in kinds]
     last = ["patient"] if len(levels) > 1 and of_patients[-1] else []
     count = len(levels) - len(last)
     likely = ["site"] * count if has_labels else ["site", "class"][-count:] if count else []
     is_clear = len(likely) == count and not any(of_patients[:count]) and (has_labels or count)
     if is_clear and likely == ["site", "class"]:
         is_shared = len(set(zip(*levels[:2], strict=True))) > len(set(levels[1]))
-        are_sites = all(re.match(_SITE, name) for name in kinds[0]) or len(kinds[0]) == 1
-        is_class = [any(map(_DIAGNOSES.fullmatch, names)) for names in kinds]
+        are_sites = (
+            all(words.SITE_FOLDER.fullmatch(name) for name in kinds[0]) or len(kinds[0]) == 1
+        )
+        is_class = [any(map(words.DIAGNOSES.fullmatch, names)) for names in kinds]
         is_clear = are_sites or is_class[1] or (is_shared and not is_class[0])
     if not is_clear:
         example = '["patient"] or ["site"]' if has_labels else '["class", "patient"]'
@@ -189,14 +143,11 @@ def _choose(table: Table, headers: list[str], role: str, has_features: bool) -> 
         rivals = ["y"] if is_array else list(dict.fromkeys(rivals + masks))
     rivals.sort(key=lambda header: bare(header) != role)
     for other in rivals[1:]:
-        may_agree = table.is_text(other) and table.is_text(rivals[0])
-        if (role == "label" and has_features) or not (
-            may_agree and _alike(table, rivals[0], other)
-        ):
-            remedy = "" if role == "split" else f"Set data.{role}_column. Or: "
+        may_agree = all(map(table.is_text, rivals)) and not (role == "label" and has_features)
+        if not (may_agree and _alike(table, rivals[0], other)):
             raise InputError(
-                f"Both {rivals[0]} and {other} of {table.origin} may be the {role}. "
-                f"{remedy}List one in data.ignore_columns."
+                f"Both {rivals[0]} and {other} of {table.origin} may be the {role}. List one in "
+                f"data.ignore_columns{f', or set data.{role}_column' * (role != 'split')}."
             )
     return rivals[:1]
 
@@ -211,7 +162,7 @@ def _fits(table: Table, header: str, role: str) -> bool:
         are_splits = all(bare(kind) in SUBSET_NAMES for kind in kinds)
         return bare(header) == "split" or (are_splits and (len(kinds) > 1 or named(header) == role))
     if role == "patient" and rank(header, role) == 2:  # a bare `case` may also be a kind of thing
-        is_code = is_identifier(header) or (len(kinds) > MOST_CATEGORIES and _are_codes(kinds))
+        is_code = is_identifier(header) or (len(kinds) > _MOST_CATEGORIES and _are_codes(kinds))
         return is_code and len(kinds) < len(table)
     return True
 
@@ -220,19 +171,25 @@ def _place(table: Table, header: str, roles: Roles, has_features: bool) -> str |
     """Make a further column a feature, or leave it unused, or else say what is unclear."""
     cells, name = [cell or "" for cell in table.text(header)], bare(header)
     kinds = {cell.casefold() for cell in cells}
-    if _COUNTER.fullmatch(name) or not any(kinds):
+    if words.COUNTER.fullmatch(name) or not any(kinds):
         return None
     if (role := named(header)) in ("site", "split"):
         chosen = getattr(roles, role)
         is_spare = chosen and (not has_features or _alike(table, header, chosen[0]))
-        return None if is_spare else f"may be the {role}." + _SPLITS * (role == "split")
+        return (
+            None
+            if is_spare
+            else f"may be the {role}." + " If so, write train, val or test." * (role == "split")
+        )
     is_id = is_identifier(header) or rank(header, "patient") in (0, 1)
-    if len(kinds) > 1 and not _TRAITS.search(name):
-        is_site = _may_be_site(header, has_features) and (is_id or not are_mostly_numbers(cells))
+    if len(kinds) > 1 and not words.TRAITS.search(name):
+        is_site = words.may_be_site(header, has_features) and (
+            is_id or not are_mostly_numbers(cells)
+        )
         if is_site and not roles.site:
             return "may be the site. If so, set data.site_column."
-        is_many = len(kinds) > MOST_CATEGORIES and _are_codes(kinds)
-        is_id |= bool(_PERHAPS_PATIENT.fullmatch(name)) and (is_many or not has_features)
+        is_many = len(kinds) > _MOST_CATEGORIES and _are_codes(kinds)
+        is_id |= bool(words.PERHAPS_PATIENT.fullmatch(name)) and (is_many or not has_features)
     if not is_id:
         return _place_feature(cells, header, roles) if has_features else None
     if roles.patient and (
@@ -247,25 +204,18 @@ def _place_feature(cells: list[str], header: str, roles: Roles) -> str | None:
     """Numbers that only count the rows, and text that is new in each, are no features."""
     kinds = len({cell.casefold() for cell in cells})
     is_spare = False
-    if not are_mostly_numbers(cells) and kinds > MOST_CATEGORIES:
+    if not are_mostly_numbers(cells) and kinds > _MOST_CATEGORIES:
         written = [cell for cell in cells if not is_blank(cell)]
         is_spare = len(set(written)) == len(written) > 2 * sum(c[0].isdigit() for c in written)
         if not is_spare:
             return f"holds {kinds:,} kinds of text, such as {written[0]!r}."
-    elif MOST_CATEGORIES < kinds == len(cells) and np.all((values := as_numbers(cells)) % 1 == 0):
+    elif _MOST_CATEGORIES < kinds == len(cells) and np.all((values := as_numbers(cells)) % 1 == 0):
         is_counter = np.ptp(values) == kinds - 1 and values.min() in (0, 1)
-        is_spare = is_counter or bool(re.search(f"{_ID}$", bare(header)))
+        is_spare = is_counter or bool(words.NUMBERING.fullmatch(bare(header)))
         if not is_spare and (np.ptp(values) < 2 * kinds or np.all(np.diff(values) > 0)):
             return "may only number the rows."
     (roles.inferred if is_spare else roles.input).append(header)
     return None
-
-
-def _may_be_site(header: str, has_features: bool) -> bool:
-    """Among features, `hospital_days` is one, and `source_hospital` may not be."""
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", header)]
-    words = [word for word in words if not re.fullmatch(_ID, word)][-1 if has_features else 0 :]
-    return any(re.fullmatch(f"{_SITE}|dataset", word) for word in words)
 
 
 def _are_codes(kinds: Collection[str]) -> bool:

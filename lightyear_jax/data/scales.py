@@ -1,17 +1,16 @@
 """The value of white: declared by a file or a type, or else found once, from all of the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import Dataset, Rows
+from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.options import DataOptions
 
 FLOATS = "floats"
 """The kind of values that declare no white. Any other kind is called by its white."""
-_USUAL = (1, 255, 4095)
-_SETTLE = "Save them on one scale, or set data.window = none to take the values as they are."
 
 
 def kind_of(white: int | None) -> str:
@@ -56,6 +55,32 @@ def settle(
     return whites
 
 
+def match(
+    x: Rows, kinds: Rows, images: Sequence[Media], options: DataOptions
+) -> tuple[int | None, dict[str, float]]:
+    """Give white one value in `x`. Return it, and the factor that each of the `kinds` took."""
+    are_units = all(image.header.is_scan for image in images) and "1" not in kinds
+    declared = {kind: int(kind) for kind in set(kinds.tolist()) - {FLOATS}}
+    whites = settle(kinds, x, options, images.__getitem__)
+    unknown = [kind for kind, white in whites.items() if white is None]
+    if are_units and (unknown or FLOATS in whites or options.window == "none"):
+        return None, dict.fromkeys(whites, 1.0)
+    if unknown and len(whites) > 1:
+        rows = kinds == unknown[0]
+        raise InputError(
+            f"Images such as {images[rows.argmax()]} hold {x[rows].min():g} to {x[rows].max():g}, "
+            f"so they have no white to match with {images[rows.argmin()]}'s. Set data.bits if they "
+            "use only 10 to 14 bits, set data.window for scans, or save all images on one scale."
+        )
+    if unknown:
+        return None, {unknown[0]: 1.0}
+    common = 1 if "1" in whites else whites.get(FLOATS) or max(declared.values())
+    factors = {kind: common / (white or 1) for kind, white in whites.items()}
+    for row, kind in zip(x, kinds, strict=True) if x.dtype.kind == "f" and len(factors) > 1 else ():
+        row *= np.float32(factors[kind])
+    return common, factors
+
+
 def check_alike(
     x: Rows, groups: Mapping[str, Rows], options: DataOptions, name: Callable[[int], object]
 ) -> None:
@@ -63,24 +88,18 @@ def check_alike(
     if x.dtype == np.uint8 or options.window == "none" or options.bits:
         return
     peaks, are_images = _ranges(x)[1], x.shape[1:-1] != (1, 1)
-    reach = {k: peaks[rows].max() for k, rows in groups.items() if are_images or "split" in k}
-    if are_images and x.dtype.kind == "f" and not np.any((peaks > 1.25) & (peaks < 16)):
-        extremes = np.where(peaks <= 1.25, peaks, 0).argmax(), peaks.argmax()
-        reach |= {
-            str(name(row)): peaks[row]
-            for row in map(int, extremes)
-            if peaks[row] % 1 or peaks[row] > 1
-        }
+    reach = {key: peaks[rows].max() for key, rows in groups.items() if are_images or "split" in key}
+    has_gap = not np.any((peaks > 1.25) & (peaks < 16))
+    if are_images and has_gap and (fractions := (peaks <= 1.25) & (peaks % 1 > 0)).any():
+        reach[str(name(int(np.argmax(peaks * fractions))))] = np.max(peaks * fractions)
     brightest = max(reversed(reach), key=reach.__getitem__)  # a site tells more than a split
-    for group, peak in reach.items():
-        whites = _USUAL if are_images else _USUAL[:1]
-        if any(
-            white / 2 < peak <= 1.25 * white and reach[brightest] > max(127, 8 * white)
-            for white in whites
-        ):
+    for white in (1, 255, 4095) if are_images else (1,):
+        dark = [group for group, peak in reach.items() if white / 2 < peak <= 1.25 * white]
+        if dark and reach[brightest] > max(127, 8 * white):
             raise InputError(
-                f"The values differ in scale, or in their bits: {group} reaches {peak:g}, and "
-                f"{brightest} {reach[brightest]:g}. {_SETTLE}"
+                f"The values differ in scale, or in their bits: {dark[0]} reaches "
+                f"{reach[dark[0]]:g}, and {brightest} {reach[brightest]:g}. Save them on one "
+                "scale, or set data.window = none to take them as they are."
             )
 
 

@@ -88,11 +88,8 @@ def reader_of(source: Any, options: DataOptions, to_label: bool = False) -> Read
     if place := path if suffix == ".json" else not suffix and leaf.find(path):
         return Reader(lambda: leaf.read(place, options, to_label), list(dict(leaf.files_in(place))))
     paths = [path] if suffix else folders.walk(path)
-    if (
-        suffix in (".parquet", "")
-        and parquet.files_in(path)
-        and not any(media.format_of(one) for one in paths if one.parent != path)
-    ):
+    has_images = any(media.format_of(one) for one in paths if one.parent != path)
+    if suffix in (".parquet", "") and not has_images and parquet.files_in(path):
         return Reader(lambda: parquet.read(path, options, to_label), parquet.files_in(path))
     if suffix:
         return Reader(lambda: manifests.read(path, options), paths)
@@ -122,15 +119,12 @@ def _suffix_of(path: Path) -> str:
 
 def _warn_of_ignored(dataset: Dataset, options: DataOptions) -> None:
     needs = {
-        "window": ("DICOM or NIfTI files", "window" in dataset.coding or options.window == "none"),
-        "spacing": (
-            "volumes with a spacing",
-            "spacing" in dataset.coding or options.spacing == "none",
-        ),
+        "window": ("DICOM or NIfTI files", "window" in dataset.coding),
+        "spacing": ("volumes with a spacing", "spacing" in dataset.coding),
         "levels": ("folders of images", dataset.files is not None),
         "mask_threshold": ("masks", dataset.segmentation),
         "ignore": ("masks", dataset.segmentation),
     }
     for key, (need, is_met) in needs.items():
-        if getattr(options, key) is not None and not is_met:
+        if getattr(options, key) not in (None, "none") and not is_met:
             warn(f"Ignored, as the data has no {need}: data.{key}.")

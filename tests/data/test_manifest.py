@@ -182,3 +182,23 @@ def test_folders_that_a_table_does_not_explain_need_their_roles(tmp_path):
         load(tmp_path)
     assert load(tmp_path, levels=("site",)).sites == ("Oslo", "Rome")
     assert load(tmp_path, levels=("unused",)).digest == load(tmp_path / "a.csv").digest
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("ids.csv", "image_id,pid\nIMG_0,7\nIMG_1,7\nIMG_2,8\nIMG_3,9", "pid repeats"),
+        (
+            "ids.csv",
+            "image_id,MRN\nX,7\nIMG_0,7\nIMG_1,7\nIMG_2,8\nIMG_3,9",
+            "row 2: There is no image",
+        ),
+        ("ids.csv", "patient,hospital\n7,Oslo", "may give sites"),
+        ("Oslo/ids.csv", "file,patient\nIMG_0.png,7", "may give sites"),
+    ],
+)
+def test_no_table_that_may_matter_is_passed_over(sorted_scans, file, text, message):
+    (sorted_scans / "ages.csv").write_text("patient,age\n7,61")
+    (sorted_scans / file).write_text(text)
+    with pytest.raises(InputError, match=message):
+        load(sorted_scans)

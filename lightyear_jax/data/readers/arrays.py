@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import roles
+from lightyear_jax.data import vocabulary
 from lightyear_jax.data.dataset import SHRINK, SUBSET_NAMES, Rows, Subset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.table import Table, bare
@@ -42,7 +42,7 @@ def read_npz(path: Path, options: DataOptions) -> dict[str, Any]:
                     with archive.open(member) as file:
                         arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
                 except ValueError:
-                    if _role(key) or roles.is_identifier(key):
+                    if _role(key) or vocabulary.is_identifier(key):
                         raise
     except InputError:
         raise
@@ -133,13 +133,13 @@ def table_of(
 def _parsed(key: str) -> tuple[Subset, str]:
     """The split that a key names, and the rest of it."""
     match = _OF_SUBSET.fullmatch(key)
-    if not (match and (roles.named(match[2] or match[3]) or "_" in key)):
+    if not (match and (vocabulary.named(match[2] or match[3]) or "_" in key)):
         return Subset.TRAIN, key
     return SUBSET_NAMES[(match[1] or match[4]).lower()], match[2] or match[3]
 
 
 def _role(key: str) -> str | None:
-    role = roles.named(_parsed(key)[1])
+    role = vocabulary.named(_parsed(key)[1])
     return "label" if role == "mask" else role
 
 
@@ -162,7 +162,7 @@ def _array(value: Any, origin: str) -> Rows:
 def _inputs(arrays: dict[str, Rows], options: DataOptions) -> list[str]:
     given = [key for key in arrays if _parsed(key)[1] in (options.listed("features"))]
     named = [name for name, one in arrays.items() if _role(name) == "input" and one.ndim > 1]
-    return given or sorted(named, key=lambda name: roles.rank(_parsed(name)[1], "input") or 0)
+    return given or sorted(named, key=lambda name: vocabulary.rank(_parsed(name)[1], "input") or 0)
 
 
 def _rows(

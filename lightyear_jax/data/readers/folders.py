@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import roles
+from lightyear_jax.data import roles, vocabulary
 from lightyear_jax.data.dataset import SUBSET_NAMES, natural_order
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.options import DataOptions
@@ -182,7 +182,7 @@ def _refuse_unpaired(found: Sequence[Sample], labels: Sequence[str]) -> None:
     stems = defaultdict(set)
     for sample, label in zip(found, labels, strict=True):
         stems[label].add(media.stem_of(sample.image.path))
-    for label in (label for label in stems if roles.rank(label, "mask") is not None):
+    for label in (label for label in stems if vocabulary.rank(label, "mask") is not None):
         for other in (other for other in stems if other != label and stems[other] == stems[label]):
             raise InputError(
                 f"{label} may hold the masks of {other}, as their files share names. If so, call "

@@ -13,7 +13,7 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import SUBSET_NAMES, natural_order
 from lightyear_jax.data.formats import dicom, media
 from lightyear_jax.data.formats.media import Media
-from lightyear_jax.data.roles import IMAGE, MASK
+from lightyear_jax.data.vocabulary import IMAGE, MASK
 
 _MASK_ENDING = re.compile(rf"[ _.-]({MASK})([ _-]\d+)?$", re.IGNORECASE)
 _MODALITY = re.compile(

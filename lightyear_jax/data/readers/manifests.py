@@ -1,7 +1,6 @@
 """Tables that list images, by their paths or their ids; and the one that a folder may hold."""
 
 import dataclasses
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import roles
+from lightyear_jax.data import vocabulary
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.options import DataOptions
@@ -21,11 +20,11 @@ from lightyear_jax.data.readers import folders, layouts, sheets
 from lightyear_jax.data.readers.layouts import Sample
 from lightyear_jax.data.table import Table, as_numbers, bare, is_blank
 
+_TRIED = 20  # cells, to see whether a column lists images
 _CAMELYON = ("patient", "node", "x_coord", "y_coord", "tumor", "center")
 _ISIC_FOLDERS = ("ISIC_2019_Training_Input_preprocessed", "ISIC_2019_Training_Input")
 # Of downloads that hold several tables. LIGHTYEAR's authors add the first two.
 _PREFERRED = ("p2pfl_metadata.csv", "fl_metadata.csv", "train_test_split", "HAM10000_metadata")
-_OF_FILES = re.compile("(image|img|file|scan|picture|photo|isic)s?(id|name)?|(file|image)?path")
 
 
 def read(path: Path, options: DataOptions) -> Table:
@@ -50,14 +49,18 @@ def beside(root: Path, paths: Sequence[Path], options: DataOptions) -> Table | N
             "train_test_split into it, from FLamby's fed_isic2019/dataset_creation_scripts."
         )
     finder, found = _Finder(root, options, paths), []
-    for file in preferred or [path for path in tops if path.suffix.lower() in sheets.SUFFIXES]:
+    for file in preferred or [path for path in paths if path.suffix.lower() in sheets.SUFFIXES]:
         table = sheets.read(file, options)
-        if table and not _is_predicted(table):
-            says_more = {*map(roles.named, table.columns), *options.columns} - {None, "input"}
-            if says_more and (manifest := finder.with_images(table))[1]:
-                found.append(manifest)
-                continue
-        warn(f"{file} is not used, as it holds predictions, or no labels or ids of these images.")
+        if table is None or _is_predicted(table):
+            warn(f"{file} is not used, as it holds predictions, or no header that is known.")
+        elif file.parent == root and (manifest := finder.with_images(table))[1]:
+            found.append(manifest)
+        elif _may_matter(table):
+            raise InputError(
+                f"{file} may give sites, splits, patients or labels, but is no table in {root} "
+                "that lists its images. Make it one, give it as data.source, or move it away."
+            )
+    found = [one for one in found if _may_matter(one[0])] or found
     if len(found) > 1:
         raise InputError(f"{root} holds {len(found)} manifests. Name one as data.source.")
     if not found or preferred:
@@ -81,32 +84,25 @@ class _Finder:
 
     def with_images(self, table: Table) -> tuple[Table, list[Sample | None]]:
         """`table`, with images in the columns that name some; and each row's sample."""
-        table = (
-            _camelyon(table) if {*map(bare, _CAMELYON)} <= {*map(bare, table.columns)} else table
-        )
+        if {*map(bare, _CAMELYON)} <= {*map(bare, table.columns)}:
+            table = _camelyon(table)
         columns, listed = dict(table.columns), list[Sample | None]()
         ignored = set(map(bare, self.options.listed("ignore_columns")))
-        headers = [header for header in columns if bare(header) not in ignored]
-        firsts = {h: next((c for c in columns[h] if not is_blank(c)), "") for h in headers}
-        for header in sorted(headers, key=lambda header: roles.named(header) != "input"):
-            is_mask = roles.named(header) in ("mask", "label")
-            is_named = (
-                roles.named(header) == "mask" if listed else _OF_FILES.fullmatch(bare(header))
-            )
-            is_path = bare(header) == "path" or media.is_name(firsts[header])
-            if is_path or (is_named and self._exists(firsts[header])):
-                own = list(map(self._sample, columns[header]))
+        named = {h: vocabulary.named(h) for h in columns if bare(h) not in ignored}
+        for header in sorted(named, key=lambda header: named[header] != "input"):
+            cells, name = columns[header], bare(header)
+            is_named = named[header] == "mask" if listed else vocabulary.LISTS_FILES.fullmatch(name)
+            is_path = name == "path" or any(map(media.is_name, cells[:_TRIED]))
+            if is_path or (is_named and self._exist(cells)):
+                own = list(map(self._sample, cells))
                 columns[header] = [sample and sample.image for sample in own]
-                listed = listed if listed or is_mask else own
-        ids = (h for h in headers if roles.is_identifier(h) or roles.named(h) == "patient")
-        if (
-            self.paths
-            and not listed
-            and (key := next((h for h in ids if self._exists(firsts[h])), None))
-        ):
-            listed = list(map(self._sample, columns[key]))
-            columns["path"] = [sample and sample.image for sample in listed]
-        if any(one and one.mask for one in listed) and "mask" not in map(roles.named, columns):
+                listed = listed or (own if named[header] not in ("mask", "label") else [])
+        for header in named if self.paths else ():
+            is_id = vocabulary.is_identifier(header) or named[header] == "patient"
+            if is_id and not listed and self._exist(table.columns[header]):
+                listed = list(map(self._sample, table.columns[header]))
+                columns["path"] = [sample and sample.image for sample in listed]
+        if any(one and one.mask for one in listed) and "mask" not in map(vocabulary.named, columns):
             columns["mask"] = [sample and sample.mask for sample in listed]
         names = folders.mask_names(list(filter(None, listed)))
         return dataclasses.replace(table, columns=columns, names=names), listed
@@ -125,8 +121,10 @@ class _Finder:
                 found[_folded(media.stem_of(sample.image.path))].append(sample)
         return found
 
-    def _exists(self, cell: str) -> bool:
-        return bool((sample := self._sample(cell)) and sample.image.files[0].is_file())
+    def _exist(self, cells: Sequence[str]) -> bool:
+        return any(
+            one and one.image.files[0].is_file() for one in map(self._sample, cells[:_TRIED])
+        )
 
     def _sample(self, cell: str) -> Sample | None:
         """By its path, with or without the suffix, or by the end of it."""
@@ -142,15 +140,12 @@ class _Finder:
             return Sample(Media.of(file), None, ())
         if not self.paths and path.is_dir() and (series := layouts.series_in(path)):
             return Sample(series, None, above, path.name)
+        ending, is_whole = _folded(*above, ""), media.is_name(cell)
         matches = [
             one
             for one in self._by_name.get(_folded(media.stem_of(written)), ())
-            if (
-                not above or _folded(*one.image.path.parent.parts[-len(above) :]) == _folded(*above)
-            )
-            and (
-                not media.is_name(cell) or media.suffix_of(one.image.path) == media.suffix_of(path)
-            )
+            if _folded(*one.image.path.parent.parts, "").endswith(f"/{ending}")
+            and not (is_whole and media.suffix_of(one.image.path) != media.suffix_of(path))
         ]
         matches = [one for one in matches if one.image.path.parent == path.parent] or matches
         if matches[1:]:
@@ -168,31 +163,45 @@ def _folded(*names: str) -> str:
     return unicodedata.normalize("NFC", "/".join(names)).casefold()
 
 
+def _may_matter(table: Table) -> bool:
+    named = set(map(vocabulary.named, table.columns))
+    lists_files = any(vocabulary.LISTS_FILES.fullmatch(bare(header)) for header in table.columns)
+    return bool(
+        named
+        & ({"site", "split", "patient", "label", "mask"} if lists_files else {"site", "split"})
+    )
+
+
 def _is_predicted(table: Table) -> bool:
     """Whether it is as `lightyear predict` writes it: each label heads a column of chances."""
     labels = {name for cell in table.columns.get("label", ()) for name in cell.split("|") if name}
     chances = [table.columns.get(name) or table.columns.get(f"p_{name}") for name in labels]
-    return all(chances) and any(np.any(as_numbers(cells or ()) % 1 > 0) for cells in chances)
+    is_other = list(table.columns)[-1].startswith(("predicted_", "share_")) and not labels
+    return is_other or (
+        all(chances) and any(np.any(as_numbers(cells or ()) % 1 > 0) for cells in chances)
+    )
 
 
 def _with_levels(
     table: Table, root: Path, listed: Sequence[Sample | None], options: DataOptions
 ) -> Table:
     """`table`, with the roles that only the images' folders have."""
-    named = {roles.named(header): header for header in table.columns if roles.named(header)}
-    for key, (name, *_) in options.columns.items():
-        named[key.removesuffix("_column")] = next(
-            (h for h in table.columns if bare(h) == bare(name)), ""
-        )
+    named = {
+        vocabulary.named(header): header for header in table.columns if vocabulary.named(header)
+    }
+    if given := options.listed("label_column"):
+        named["label"] = table.header(given[0], "data.label_column")
+    named |= {role: "" for role in ("site", "patient") if options.listed(f"{role}_column")}
     found, label = list(filter(None, listed)), named.get("label")
     if len(found) < len(table):
         return table
+    for row, sample in enumerate(found):
+        if not sample.image.path.exists() and not sample.image.channels:
+            raise InputError(f"{table.place(row)}: There is no image {sample.image}. Correct it.")
     is_sorted = False
     if label and table.is_text(label) and not options.levels:
-        ours, theirs = (
-            list(map(bare, table.text(label))),
-            [bare("".join(s.folders[-1:])) for s in found],
-        )
+        ours = list(map(bare, table.text(label)))
+        theirs = [bare("".join(sample.folders[-1:])) for sample in found]
         if is_sorted := bool(set(theirs) & set(ours) - {""}):
             found = [sample._replace(folders=sample.folders[:-1]) for sample in found]
         for row in (row for row in range(len(found)) if is_sorted and ours[row] != theirs[row]):
@@ -203,12 +212,13 @@ def _with_levels(
     try:
         columns = folders.levels(root, found, options, bool(label or "mask" in named))
     except InputError:
-        if options.levels or not (
-            named.keys() & {"label", "mask"} and named.keys() & {"site", "patient"}
-        ):
+        is_enough = named.keys() & {"label", "mask"} and named.keys() & {"site", "patient"}
+        if options.levels or not is_enough:
             raise
         return table
-    new = {header: cells for header, cells in columns.items() if roles.named(header) not in named}
+    new = {
+        header: cells for header, cells in columns.items() if vocabulary.named(header) not in named
+    }
     sites = new.pop("site", []) if label and not (is_sorted or options.levels) else []
     if len(set(sites)) > 1:
         raise InputError(

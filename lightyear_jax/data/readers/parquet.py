@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import roles, tokens
+from lightyear_jax.data import tokens, vocabulary
 from lightyear_jax.data.dataset import SHRINK, SUBSET_NAMES, Rows, Subset, natural_order
 from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.formats.pictures import Embedded
@@ -37,7 +37,7 @@ def read(source: Path, options: DataOptions, to_label: bool = False) -> Table:
     places, splits = list[str](), list[str]()
     for file, subset in files.items():
         own, classes = _load(file)
-        labels = [h for h in own if (bare(h) in given if given else roles.named(h) == "label")]
+        labels = [h for h in own if (bare(h) in given if given else vocabulary.named(h) == "label")]
         if subset and any(all(cell in (None, -1) for cell in own[h]) for h in labels or classes):
             warn(f"The {subset.name.lower()} split in {file} has no labels, and is not used.")
             continue
@@ -50,11 +50,11 @@ def read(source: Path, options: DataOptions, to_label: bool = False) -> Table:
         splits += [(subset or Subset.TRAIN).name.lower()] * count
     if not places:
         raise InputError(f"{source} has no rows. Add some.")
-    if len(names) == 1 and not given and "label" not in map(roles.named, values):
+    if len(names) == 1 and not given and "label" not in map(vocabulary.named, values):
         values["label"], names = values.pop(min(names)), {"label": names[min(names)]}
     columns: dict[str, Any] = {}
     for header, cells in values.items():
-        is_label = bare(header) in given if given else roles.named(header) == "label"
+        is_label = bare(header) in given if given else vocabulary.named(header) == "label"
         columns |= _typed(header, cells, header in names, is_label, places)
     if len(set(splits)) > 1 and "split" not in columns:
         columns["split"] = splits

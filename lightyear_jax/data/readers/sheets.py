@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import roles
+from lightyear_jax.data import vocabulary
 from lightyear_jax.data.dataset import SHRINK
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.options import DataOptions
@@ -21,7 +21,8 @@ def read(path: Path, options: DataOptions) -> Table | None:
 
     def naming(*wanted: str, least: int = 2) -> Callable[[list[str]], bool]:
         def is_known(cell: str) -> bool:
-            role = "y" if bare(cell) == "y" else roles.named(cell)  # which may also say yes
+            role = "y" if bare(cell) == "y" else vocabulary.named(cell)  # which may also say yes
+            role = role or ("id" if vocabulary.is_identifier(cell) else None)
             return role in wanted or bare(cell.partition("[")[0]) in given
 
         return lambda cells: (
@@ -33,7 +34,7 @@ def read(path: Path, options: DataOptions) -> Table | None:
     lines = tables.under_header(
         path,
         naming("label", "mask"),
-        naming("y", "input", "site", "patient", "split"),
+        naming("y", "input", "site", "patient", "split", "id"),
         lambda cells: naming("input", least=1)(cells) or media.is_name(cells[0]),
     )
     if lines is None:
