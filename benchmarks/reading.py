@@ -1,44 +1,50 @@
 """How the time to read a source grows with its files."""
 
 import os
+import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import Figures, measure, steady
+from benchmarks.harness import Figures, measure, seconds
 from benchmarks.report import Report
 
-FEW, MANY = 2_000, 20_000
+FEW, MANY = 1_000, 10_000
 LAYOUTS = ("folders", "spreadsheet", "masks", "DICOM series")
 
 
 def reading(report: Report, scratch: Path) -> None:
     for layout in LAYOUTS:
         few, many = (
-            report.add(
-                f"Reading {n:,} files: {layout}", measure("reading.cold", scratch, layout, n)
-            )
-            for n in (FEW, MANY)
+            report.add(f"Reading {int(files):,} files: {layout}", {"steady": time})
+            for files, time in measure("reading.cold", scratch, layout)["seconds"].items()
         )
         report.target(f"Ten times the files, {layout}: time", many / few, most=10)
 
 
-def cold(scratch: str, layout: str, files: int) -> Figures:
-    """From the folder to the clients' splits, with an empty cache."""
+def cold(scratch: str, layout: str) -> Figures:
+    """From the folder to the clients' splits, with an empty cache.
+
+    The machine's speed drifts, so the sizes take turns, and each turn reads `MANY` files.
+    """
     from lightyear_jax.data import leaks, sources, splits
     from lightyear_jax.data.options import DataOptions
 
-    _write(root := Path(tempfile.mkdtemp(dir=scratch)), layout, files)
-    options = DataOptions(partition="site")
+    options, times = DataOptions(partition="site"), {FEW: [], MANY: []}
+    for files in times:
+        _write(Path(scratch, f"{layout} {files}"), layout, files)
 
-    def read() -> None:
-        os.environ["LIGHTYEAR_CACHE"] = tempfile.mkdtemp(dir=scratch)
-        leaks.check(dataset := sources.load(str(root), options))
-        splits.assign(dataset, options, seed=0)
+    def read(files: int) -> None:
+        for _ in range(MANY // files):
+            os.environ["LIGHTYEAR_CACHE"] = tempfile.mkdtemp(dir=scratch)
+            leaks.check(dataset := sources.load(f"{scratch}/{layout} {files}", options))
+            splits.assign(dataset, options, seed=0)
 
-    return {"steady": steady(read)}
+    for files in [FEW, MANY] * 5:
+        times[files].append(seconds(read, files)[0] * files / MANY)
+    return {"seconds": {files: statistics.median(own) for files, own in times.items()}}
 
 
 def _write(root: Path, layout: str, files: int) -> None:

@@ -168,3 +168,14 @@ def test_camelyon17_with_the_lightyear_authors_split(tmp_path):
         leaks.check(load(tmp_path))
     leaks.check(dataset := load(tmp_path, ignore_columns=("patient",)))
     assert dataset.subset.tolist() == [2, 0, 1]
+
+
+def test_ham10000_as_its_authors_distribute_it(tmp_path):
+    rows = ["lesion_id,image_id,dx,dx_type,age,sex,localization,dataset"]
+    for n, centre in enumerate(["rosendahl", "rosendahl", "vidir_modern"]):
+        grey(tmp_path / f"HAM10000_images_part_{1 + n % 2}" / f"ISIC_{n}.jpg", 100 * n)
+        rows.append(f"HAM_{n // 2},ISIC_{n},{('nv', 'mel')[n // 2]},histo,,male,scalp,{centre}")
+    (tmp_path / "HAM10000_metadata").write_text("\n".join(rows))
+    dataset = load(tmp_path, site_column="dataset")
+    assert values(dataset) == pytest.approx([0, 100, 200], abs=1)
+    assert dataset.site.tolist() == dataset.patient.tolist() == [0, 0, 1]

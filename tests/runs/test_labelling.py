@@ -16,9 +16,9 @@ from scipy.special import softmax
 from lightyear_jax import InputError, build, load, run
 from lightyear_jax.data import sources
 from lightyear_jax.data.options import DataOptions
-from tests.data.files import save, write_nifti, write_series
+from tests.data.files import noise, save, write_dicom, write_nifti, write_series
 from tests.data.test_tables import embedded, write
-from tests.helpers import assert_close, discs, small_images
+from tests.helpers import FIXTURES, assert_close, discs, small_images
 
 SITES, CLASSES = ["1", "2", "Zürich"], ["=bag", "coat", "shirt"]
 BASE = {"rounds": 2, "compute.devices": 1, "train.lr": 0.02, "eval.details": False}
@@ -269,3 +269,11 @@ def test_an_export_merges_its_adapters(lightyear, tmp_path):
     lightyear("export", tmp_path / "run", "--out", file := tmp_path / "lora.safetensors")
     assert_close(started_from(file, Y).predict(X), result.predict(X), 1e-5)
     assert_close(load(file).predict(X), result.predict(X), 1e-5)
+
+
+def test_an_export_of_format_1_gives_its_old_answer_also_for_a_picture(lightyear, tmp_path):
+    write_dicom(tmp_path / "a.dcm", image := noise(8, 8, 3), "RGB")
+    save(tmp_path / "b.png", image)
+    file = FIXTURES / "format_1" / "colour_dicom.safetensors"
+    rows = read(lightyear("predict", file, tmp_path)[1])
+    assert [float(row["a"]) for row in rows] == pytest.approx([0.9171968] * 2, abs=1e-5)
