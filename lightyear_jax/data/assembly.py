@@ -27,7 +27,7 @@ def dataset_of(table: Table, options: DataOptions) -> Dataset:
     groups = _groups(subset, site, sites)
     first = table.columns[used.input[0]]
     if table.is_text(used.input[0]):
-        coding = features.coding_of(table, used.input)
+        coding = features.coding_of(table, used.input, bool(options.features))
         y, classes = targets.of_table(table, used.label, options, rows_a_class=np.inf)
         dataset = Dataset(features.coded(table, coding), y, classes, coding=coding)
     elif isinstance(first, np.ndarray):

@@ -7,16 +7,22 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data.dataset import Rows
+from lightyear_jax.data.labels import refuse_slips
 from lightyear_jax.data.pixels import require_room
 from lightyear_jax.data.table import Table, are_mostly_numbers, unit_of
 
 
-def coding_of(table: Table, headers: Sequence[str]) -> dict[str, Any]:
+def coding_of(table: Table, headers: Sequence[str], are_given: bool) -> dict[str, Any]:
     """`columns` has each one's categories, or None for numbers; `units` those that numbers have."""
 
     def categories(header: str) -> list[str] | None:
         cells = table.filled(header)
-        return None if are_mostly_numbers(cells) else sorted({cell.casefold() for cell in cells})
+        if are_mostly_numbers(cells):
+            return None
+        kinds, codes = np.unique([cell.casefold() for cell in cells], return_inverse=True)
+        if not are_given:  # real categories are often rare, and alike
+            refuse_slips(table, codes, kinds.tolist(), "if it is meant, set data.features", most=1)
+        return list(kinds.tolist())
 
     units = {header: unit for header in headers if (unit := unit_of(table.text(header)))}
     return {"columns": {header: categories(header) for header in headers}, "units": units}

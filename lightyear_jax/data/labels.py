@@ -69,16 +69,22 @@ def in_order(dataset: Dataset, order: Sequence[float | str]) -> Dataset:
     return dataclasses.replace(dataset, y=y, classes=tuple(names[code] for code in wanted))
 
 
-def refuse_slips(table: Table, codes: Rows, names: Sequence[str], otherwise: str) -> None:
-    """A rare name that is nearly a common one, or the one word among numbers, may be a slip."""
-    counts, is_number = np.bincount(codes), np.isfinite(as_numbers(names))
+def refuse_slips(
+    table: Table, codes: Rows, names: Sequence[str], otherwise: str, most: float = np.inf
+) -> None:
+    """A rare name that is nearly a common one, or that breaks a run of numbers, may be a slip."""
+    counts, numbers = np.bincount(codes, minlength=len(names)), as_numbers(names)
     for code, name in enumerate(map(str.casefold, names) if len(names) <= 200 else ()):
         common = [one.casefold() for one in itertools.compress(names, counts >= 20 * counts[code])]
         close = difflib.get_close_matches(name, common, cutoff=0.75)
         close += set(common) & set(re.findall(r"\w+", name))
         close = [one for one in close if re.findall(r"[\d+-]", one) == re.findall(r"[\d+-]", name)]
-        close += ["a number"] if common and is_number.sum() == len(names) - 1 > 1 else []
-        if close and not is_number[code]:
+        others = np.sort(np.delete(numbers, code))
+        if len(common) == len(others) > 1 and np.all(np.diff(others) == 1):
+            close = [] if np.abs(others - numbers[code]).min() <= 1 else [" or ".join(common)]
+        elif np.isfinite(numbers[code]):
+            continue
+        if close and counts[code] <= most:
             raise InputError(
                 f"{table.place(int(np.argmax(codes == code)))}: {names[code]!r} may be a slip for "
                 f"{close[0]}. Mend it; or {otherwise}."

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ Targets = tuple[Rows, tuple[str, ...]]
 """The labels, and the names of their classes or columns."""
 
 _MOST_GRADES = 20  # a column of more numbers than this is hardly one of classes
+_LIST = "if it is a class, list all as data.classes"
 _FLAGS = {
     **dict.fromkeys(["0", "0.0", "0,0", "false", "no", "n"], False),
     **dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], True),
@@ -86,7 +88,13 @@ def _of_text(
         flags = np.stack([_flag_column(table, name) for name in names], 1)
         return _flags(flags, names, options, table.origin)
     if options.task == "multilabel" or (options.task is None and _lists_labels(cells)):
-        return _of_lists(_parts(cells, "[|;,]" if "|" not in "".join(cells) else "[|]"))
+        y, classes = _of_lists(_parts(cells, "[|;,]" if "|" not in "".join(cells) else "[|]"))
+        rows, codes = np.nonzero(y)
+        if len(rows) and not options.classes:
+            refuse_slips(
+                replace(table, place=lambda at: table.place(rows[at])), codes, classes, _LIST
+            )
+        return y, classes
     y, classes = encode(table.filled(names[0]))
     values = as_numbers(classes)
     is_count = np.isfinite(values).all() and not (np.all(np.diff(values) == 1) and values[0] <= 1)
@@ -97,7 +105,7 @@ def _of_text(
             "classification if each is a class."
         )
     if not options.classes:
-        refuse_slips(table, y, classes, "if it is a class, list all as data.classes")
+        refuse_slips(table, y, classes, _LIST)
     return y, classes
 
 

@@ -4,7 +4,7 @@ import re
 
 from lightyear_jax.data.table import bare
 
-IMAGE = "images?|imgs?|imaging"
+IMAGE = "images?|imgs?|imaging|volumes?"
 MASK = "masks?|labels?|gts?|ground[ _-]?truths?|annotations?|segs?|segmentations?"
 PATIENT_TAGS = ("PatientID", "StudyInstanceUID")
 _ID = "(u?id|name|number|nbr|num|nr|no|code|key)"

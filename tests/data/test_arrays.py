@@ -93,7 +93,7 @@ def test_masks_of_0_and_255():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"scans": X}, "holds scans. Give x and y"),
+        ({"scans": X}, "holds scans. Give x, of"),
         ({"x": X}, "has no label among x"),
         ({"x": X, "y": Y[:5]}, "y of .* has 5 entries, for 6"),
         ({"x": X, "y": np.eye(3)[Y]}, "one-hot"),

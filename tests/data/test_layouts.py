@@ -25,6 +25,7 @@ def mask(number):
         ("{site}/scans/{n}.png", "{site}/labels/{n}_seg.png"),
         ("{site}/img/{split}/image_{n}.png", "{site}/annotations/{split}/mask_{n}.png"),
         ("{n}.png", "{n}_mask.png"),
+        ("volume-{n}.png", "segmentation-{n}.png"),
         ("{site}/scan ({n}).png", "{site}/scan ({n})_Mask.png"),
         ("{site}/{n}.bmp", "{site}/{n}.png"),
         ("{n}.png", "{n}.bmp"),
@@ -66,6 +67,7 @@ def test_names_of_classes(tmp_path, folders, labels, subsets):
     [
         (["scans/1.png", "gt/1.png"], "gt may hold the masks of scans"),
         (["a/1.png", "a/1.bmp", "b/1.png", "b/1.bmp"], "one picture in two formats"),
+        ([f"{c}/{f}.png" for c in "AB" for f in ("ct", "a_mask", "b_mask")], "cannot be paired"),
         (["a/old/1.png", "b/new/2.png"], "such as a/old. Set data.levels"),
         (["benign/1/a.png", "malignant/1/a.png"], "Set data.levels"),
         (["p01/cat/a.png", "p02/cat/a.png", "p02/dog/b.png"], "Set data.levels"),

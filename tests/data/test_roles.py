@@ -116,6 +116,20 @@ def test_a_rare_misspelling_is_refused_unless_it_is_listed(read):
     assert len(read({"label": ["dead", *PLAIN["label"][1:]]}).classes) == 3
 
 
+@pytest.mark.parametrize(
+    ("header", "stray", "others"),
+    [
+        ("sex", "male.", ["male", "female"]),
+        ("label", "11", ["0", "1"]),
+        ("label", "unknown", ["0", "1"]),
+        ("label", "Edemma", ["Edema|Mass", "Mass"]),
+    ],
+)
+def test_slips_in_categories_numbers_and_lists(read, header, stray, others):
+    with pytest.raises(InputError, match=f"row 2: '{stray}' may be a slip"):
+        read({header: [stray, *(others * ROWS)[1:ROWS]]})
+
+
 def test_a_misspelt_site_is_no_client(read):
     sites = {"site": ["Olso", *PLACES[1:]]}
     with pytest.raises(InputError, match="'Olso' may be a slip for oslo"):

@@ -163,6 +163,15 @@ def test_dicom_is_the_volume_that_nifti_is(tmp_path, write):
     assert (ours.digest, ours.coding["spacing"]) == (theirs.digest, [2.5, 0.5, 0.75])
 
 
+@pytest.mark.parametrize("inside", ["", "dicom"])
+def test_a_case_with_a_series_and_a_mask(tmp_path, inside):
+    for n in range(3):
+        write_series(tmp_path / f"c{n}" / inside, X[n, ..., 0])
+        write_nifti(tmp_path / f"c{n}" / "seg.nii", Y[n])
+    dataset = load(tmp_path)
+    assert (dataset.x.tolist(), dataset.y.tolist()) == (X[..., :1].tolist(), Y.tolist())
+
+
 def test_a_series_in_a_manifest_with_a_mask_or_as_slices(tmp_path):
     for n in range(3):
         write_series(tmp_path / "images" / f"s{n}", X[n, ..., 0], PatientID=f"P{n // 2}")

@@ -108,7 +108,7 @@ def table_of(
     if not _inputs(parts[Subset.TRAIN], options):
         raise InputError(
             f"{origin} holds {', '.join(map(str, arrays)) or 'nothing'}. "
-            "Give x and y, or MedMNIST's train_images and train_labels."
+            "Give x, of [samples, ...], and y; or MedMNIST's train_images and train_labels."
         )
     sizes, pieces = {}, defaultdict[str, dict[Subset, Rows]](dict)
     for subset, own in sorted(parts.items()):

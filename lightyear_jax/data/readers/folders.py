@@ -178,7 +178,7 @@ def _check_descent(root: Path, folder: Path) -> None:
 
 
 def _refuse_unpaired(found: Sequence[Sample], labels: Sequence[str]) -> None:
-    """What looks like a class may be the masks of another."""
+    """What looks like a class may be the masks of another, or a case with several masks."""
     stems = defaultdict(set)
     for sample, label in zip(found, labels, strict=True):
         stems[label].add(media.stem_of(sample.image.path))
@@ -188,3 +188,8 @@ def _refuse_unpaired(found: Sequence[Sample], labels: Sequence[str]) -> None:
                 f"{label} may hold the masks of {other}, as their files share names. If so, call "
                 "the folders masks and images; if they are classes, set data.levels."
             )
+    if all(0 < sum(map(layouts.names_a_mask, own)) < len(own) for own in stems.values()):
+        raise InputError(
+            f"Folders such as {labels[0]} hold masks that cannot be paired with images. Give each "
+            "image one mask, or list them in a manifest; if these are classes, set data.levels."
+        )

@@ -16,6 +16,7 @@ from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.vocabulary import IMAGE, MASK
 
 _MASK_ENDING = re.compile(rf"[ _.-]({MASK})([ _-]\d+)?$", re.IGNORECASE)
+_MASK_NAME = re.compile(f"{_MASK_ENDING.pattern}|^({MASK})[ _-]", re.IGNORECASE)
 _MODALITY = re.compile(
     rf"{IMAGE}|flair|t[12](c|ce|gd|n|f|w)?|adc|dwi|hbv|pd|ct|ctres|pet|pt|suv|mri?"
 )
@@ -47,7 +48,8 @@ def samples(
     """
     found, files = {path: Media.of(path) for path in paths}, _told_apart(root, paths)
     formats = {found[file.path].format for file in files if file.is_mask}
-    are_classes = not formats and any(len(file.folders) < 2 for file in files)
+    depths = {len(file.folders) for file in files if found[file.path].format == "dicom"}
+    are_classes = not formats and min(depths, default=0) < 2
     may_stack = formats <= {"nifti"} and (not are_classes if stacks is None else stacks)
     if may_stack and (stacked := _stacked(found.values(), bool(stacks))):
         found = {one.path: one for one in stacked}
@@ -66,6 +68,10 @@ def samples(
         for key, twins in images.items()
         for own in ([twins] if _are_channels(twins) else [[file] for file in twins])
     ]
+
+
+def names_a_mask(stem: str) -> bool:
+    return _without(MASK, stem) is not None
 
 
 def series_in(folder: Path) -> Media | None:
@@ -198,7 +204,7 @@ def _by_case(root: Path, paths: Sequence[Path]) -> list[_File]:
     for path in paths:
         cases[path.parent].append(path)
     for folder, own in cases.items():
-        masks = [path for path in own if _without(MASK, media.stem_of(path)) is not None]
+        masks = [path for path in own if names_a_mask(media.stem_of(path))]
         channels = {
             p: re.split("[ _-]", media.stem_of(p).lower())[-1] for p in own if p not in masks
         }
@@ -215,8 +221,8 @@ def _by_case(root: Path, paths: Sequence[Path]) -> list[_File]:
 
 
 def _by_ending(root: Path, paths: Sequence[Path]) -> list[_File]:
-    """F_mask.png beside F.png or F_image.png."""
-    masks = {path for path in paths if _MASK_ENDING.search(media.stem_of(path))}
+    """F_mask.png or mask_F.png beside F.png or F_image.png."""
+    masks = {path for path in paths if _MASK_NAME.search(media.stem_of(path))}
     images = {(path.parent, _plain_stem(path)) for path in paths if masks and path not in masks}
     if not any((mask.parent, _plain_stem(mask)) in images for mask in masks):
         return []
