@@ -84,6 +84,7 @@ def test_the_tiny_imagenet_recipe():
     root = Path("tiny-imagenet-200")
     for value, file in enumerate(["train/n01/images/a", "train/n02/images/b", "val/images/val_0"]):
         grey(root / f"{file}.JPEG", 100 * value)
+    grey(root / "test/images/test_0.JPEG", 0)  # which has no label
     (root / "val" / "val_annotations.txt").write_text("val_0.JPEG\tn02\t0\t32\t44\t62\n")
     write_examples(ROOT / "docs" / "data.md")
     runpy.run_path("tiny_imagenet.py")

@@ -86,28 +86,32 @@ def read(root: Path, paths: Sequence[Path], options: DataOptions, to_label: bool
     return Table(str(root), columns, lambda row: str(found[row].image), mask_names(found))
 
 
+def above(sample: Sample) -> tuple[str, ...]:
+    """Its folders, without a last one that only says images."""
+    return sample.folders[: -1 if "".join(sample.folders[-1:]).lower() == "images" else None]
+
+
 def levels(
     root: Path, found: Sequence[Sample], options: DataOptions, has_labels: bool
 ) -> dict[str, list[str]]:
     """A column for each level of folders, under the name of its role."""
     parents = defaultdict[tuple[str, ...], set[str]](set)
-    for folders in (distinct := {sample.folders for sample in found}):
+    for folders in (distinct := set(map(above, found))):
         parents[folders[:-1]].update(name.lower() for name in folders[-1:])
     # Beside classes and no other split, `valid` is a class, as in valid/ and invalid/.
     valid_is_a_class = not has_labels and any(
-        names & SUBSET_NAMES.keys() == {"valid"} != names and above not in distinct
-        for above, names in parents.items()
+        names & SUBSET_NAMES.keys() == {"valid"} != names and parent not in distinct
+        for parent, names in parents.items()
     )
 
     def parted(folders: tuple[str, ...]) -> tuple[list[str], str]:
-        folders = folders[:-1] if folders and folders[-1].lower() == "images" else folders
         last = len(folders) - (valid_is_a_class and folders[-1:] in [("valid",), ("Valid",)])
         splits = [name for name in folders[:last] if name.lower() in SUBSET_NAMES]
         rest = [name for name in folders[:last] if name not in splits]
         return [*rest, *folders[last:]], (*splits, "train")[0].lower()
 
     meanings = {folders: parted(folders) for folders in distinct}
-    rows = [meanings[sample.folders][0] for sample in found]
+    rows = [meanings[above(sample)][0] for sample in found]
     given = [role for role in options.levels or () if role != "split"]
     if len(given) == len(rows[0]) + 1:
         rows = [
@@ -136,7 +140,7 @@ def levels(
         header = f"folder {depth + 1}" if role == "unused" else role
         before = columns.get(header)
         columns[header] = list(map("{}/{}".format, before, own) if before else own)
-    splits = [meanings[sample.folders][1] for sample in found]
+    splits = [meanings[above(sample)][1] for sample in found]
     return columns | ({"split": splits} if set(splits) != {"train"} else {})
 
 

@@ -66,7 +66,8 @@ def beside(root: Path, paths: Sequence[Path], options: DataOptions) -> Table | N
     if not found or preferred:
         return found[0][0] if found else None
     (table, listed), used = found[0], set(media.paths_in(found[0][0]))
-    for lost in (one.image for one in finder.samples if one.image.files[0] not in used):
+    labelled = (one for one in finder.samples if folders.above(one) != ("test",))
+    for lost in (one.image for one in labelled if one.image.files[0] not in used):
         raise InputError(
             f"{table.origin} does not list {lost}. Add it; or to use only the images that it "
             "lists, give that file as data.source; or move the file away."
@@ -201,9 +202,9 @@ def _with_levels(
     is_sorted = False
     if label and table.is_text(label) and not options.levels:
         ours = list(map(bare, table.text(label)))
-        theirs = [bare("".join(sample.folders[-1:])) for sample in found]
+        theirs = [bare("".join(folders.above(sample)[-1:])) for sample in found]
         if is_sorted := bool(set(theirs) & set(ours) - {""}):
-            found = [sample._replace(folders=sample.folders[:-1]) for sample in found]
+            found = [sample._replace(folders=folders.above(sample)[:-1]) for sample in found]
         for row in (row for row in range(len(found)) if is_sorted and ours[row] != theirs[row]):
             raise InputError(
                 f"{table.place(row)}: the label is not that of the image's folder. To go by the "
@@ -212,7 +213,7 @@ def _with_levels(
     try:
         columns = folders.levels(root, found, options, bool(label or "mask" in named))
     except InputError:
-        is_enough = named.keys() & {"label", "mask"} and named.keys() & {"site", "patient"}
+        is_enough = named.keys() & {"label", "mask"} and named.keys() & {"site", "patient", "split"}
         if options.levels or not is_enough:
             raise
         return table
