@@ -13,6 +13,7 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import vocabulary
+from lightyear_jax.data.dataset import SUBSET_NAMES
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.formats.media import Media
 from lightyear_jax.data.options import DataOptions
@@ -203,7 +204,8 @@ def _with_levels(
     if label and table.is_text(label) and not options.levels:
         ours = list(map(bare, table.text(label)))
         theirs = [bare("".join(folders.above(sample)[-1:])) for sample in found]
-        if is_sorted := bool(set(theirs) & set(ours) - {""}):
+        has_classes = not set(theirs) & {"", *SUBSET_NAMES}
+        if is_sorted := has_classes and bool(set(theirs) & set(ours)):
             found = [sample._replace(folders=folders.above(sample)[:-1]) for sample in found]
         for row in (row for row in range(len(found)) if is_sorted and ours[row] != theirs[row]):
             raise InputError(
