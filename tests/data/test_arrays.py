@@ -3,12 +3,15 @@
 import gzip
 import json
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from lightyear_jax import InputError, build
+from lightyear_jax.data.options import DataOptions
+from lightyear_jax.data.readers import tfds as tfds_reader
 from lightyear_jax.host import machine
 from tests.data.files import grey, idx_bytes, load, names, noise
 
@@ -212,3 +215,17 @@ def test_tfds_through_the_real_library():
         for x, *facts in zip(dataset.x, dataset.y, dataset.subset, strict=True)
     }
     assert found == {X[row].tobytes(): [Y[row], 2 * (row > 3)] for row in range(6)}
+
+
+def test_tfds_asks_for_two_bytes_a_pixel_of_16_bits(monkeypatch):
+    asked = []
+    monkeypatch.setattr(machine, "require_ram", lambda size, *_: asked.append(size))
+    features = {
+        "image": SimpleNamespace(shape=(5, 5, 1), np_dtype=np.uint16),
+        "label": SimpleNamespace(names=["a", "b"]),
+    }
+    examples = [{"image": np.ones((5, 5, 1), np.uint16), "label": label} for label in (0, 1)]
+    info = SimpleNamespace(supervised_keys=None, features=features)
+    builder = SimpleNamespace(name="deep", info=info, as_data_source=lambda: {"train": examples})
+    tfds_reader.read(builder, DataOptions(samples_per_client=1))
+    assert asked == [2 * 25 * 2]

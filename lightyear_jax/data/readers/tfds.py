@@ -57,8 +57,9 @@ def read(builder: Any, options: DataOptions) -> Table:
     shape = (*size, options.channels or features[image].shape[2] or 3)
     known.sort(key=SUBSET_NAMES.__getitem__)
     places = [(split, index) for split in known for index in range(len(splits[split]))]
-    pixels.require_room(len(places), shape, 1, options.copies)
-    x = np.empty((len(places), *shape), features[image].np_dtype)
+    dtype = np.dtype(features[image].np_dtype)
+    pixels.require_room(len(places), shape, dtype.itemsize, options.copies)
+    x = np.empty((len(places), *shape), dtype)
     y = np.empty(len(places), np.int32)
     with progress.bars() as bars:
         for row, (split, index) in enumerate(bars.track(places, description="Decoding images")):
