@@ -7,18 +7,14 @@ import numpy as np
 import pytest
 
 from lightyear_jax.config import grid, loading, parsing
-from lightyear_jax.data import sources
-from lightyear_jax.data.options import DataOptions
 from lightyear_jax.runs import runner
 from lightyear_jax.runs.experiment import prepare
-from tests.data.files import idx_bytes, save
+from tests.data.files import idx_bytes, load, save
 from tests.helpers import ROOT, discs
 
 pytestmark = pytest.mark.slow
-X, Y = (
-    sources.load("fashion_mnist_mini", DataOptions()).x[:3000, ..., 0],
-    sources.load("fashion_mnist_mini", DataOptions()).y[:3000],
-)
+MINI = load("fashion_mnist_mini")
+X, Y = MINI.x[:3000, ..., 0], MINI.y[:3000]
 
 
 def coloured(row):

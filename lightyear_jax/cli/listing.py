@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from lightyear_jax.config import parsing
 from lightyear_jax.config.sections import RunOptions
 from lightyear_jax.core import options
-from lightyear_jax.data.sources import NAMED
+from lightyear_jax.data.sources import LISTED
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.catalogue import MODELS
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
@@ -27,7 +27,7 @@ def show(topic: str | None) -> int:
                 print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
                 _print_options(cls, f"{section}.", _defaults(cls))
     if topic in (None, "data"):
-        names = ", ".join(name for name in NAMED if not name[-1].isdigit())
+        names = ", ".join(LISTED)
         text = (
             f"{names}; MedMNIST's larger sizes, such as bloodmnist_64; tfds:NAME; an .npz; a CSV "
             "file or a spreadsheet, of images or of features; LEAF JSON; Parquet; or a folder: of "

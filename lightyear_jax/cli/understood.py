@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data import leaks
+from lightyear_jax.data import leaks, pixels
 from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.readers import ready_made
 from lightyear_jax.report import formats
@@ -42,7 +42,7 @@ def _inputs(dataset: Dataset) -> Iterator[str]:
     elif dataset.inputs == "features":
         yield f"{count} rows of {last:,} features"
     else:
-        yield f"{count} {dataset.inputs} of {'×'.join(map(str, sides))}"
+        yield f"{count} {dataset.inputs} of {pixels.written(*sides)}"
         yield f"{last} channel{'s' * (last > 1)} of {dataset.x.dtype}"
     if channels := coding.get("channels"):
         yield f"called {' and '.join(channels)}"

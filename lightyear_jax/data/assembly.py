@@ -9,7 +9,7 @@ import numpy as np
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import arrays, features, images, labels, roles, targets
-from lightyear_jax.data.dataset import SUBSET_NAMES, Dataset, Rows, Subset, encode
+from lightyear_jax.data.dataset import SUBSET_NAMES, Dataset, Rows, Subset, encode, rows_by_code
 from lightyear_jax.data.formats import media
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.roles import Roles
@@ -72,9 +72,8 @@ def _groups(subset: Rows, site: Rows | None, sites: Sequence[str]) -> dict[str, 
     """The rows of each split and site, any of which may have been saved in a way of its own."""
     found = {f"the {one.name.lower()} split": np.flatnonzero(subset == one) for one in Subset}
     if site is not None:
-        order = np.argsort(site, kind="stable")
-        places = np.split(order, np.searchsorted(site[order], range(len(sites))))[1:]
-        found |= {f"the site {name}": rows for name, rows in zip(sites, places, strict=True)}
+        places = rows_by_code(site)
+        found |= {f"the site {sites[code]}": rows for code, rows in places.items() if code >= 0}
     return {name: rows for name, rows in found.items() if len(rows)}
 
 

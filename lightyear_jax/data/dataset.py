@@ -143,6 +143,13 @@ class Dataset:
         return digest.hexdigest()
 
 
+def rows_by_code(codes: Rows) -> dict[int, Rows]:
+    """The places of each value of the [n] `codes`, both in rising order."""
+    order = np.argsort(codes, kind="stable")
+    values, starts = np.unique(codes[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, starts)[1:], strict=True))
+
+
 def encode(names: Sequence[Any] | Rows) -> tuple[Rows, tuple[str, ...]]:
     """Codes for `names`, in natural order, and the name of each code.
 

@@ -131,10 +131,11 @@ class Preprocessing:
 
     def _factor(self, x: Rows, white: int | None, name: object) -> float:
         """What brings values of this white, or floats, to the scale of the training data."""
-        ours, low, peak = self.white, float(x.min()), float(x.max())
+        ours = self.white
         reach = np.max(np.add(self.mean, np.multiply(3, self.std)))
         if not ours or white == ours or (ours > 1 and reach <= 16):  # bytes may be mere flags
             return 1
+        low, peak = float(x.min()), float(x.max())
         if white and not scales.is_filled(white, peak):
             if ours == 255 and peak <= 255:
                 return 1

@@ -44,8 +44,12 @@ def of(table: Table, options: DataOptions) -> Roles:
         key: [header for name in names for header in _headers(table, name, key)]
         for key, names in options.columns.items()
     }
-    roles = Roles(*(given.get(key, []) for key in options.COLUMN_KEYS[:3]))
-    roles.patient = given.get("patient_column", [])
+    roles = Roles(
+        input=given.get("features", []),
+        label=given.get("label_column", []),
+        site=given.get("site_column", []),
+        patient=given.get("patient_column", []),
+    )
     for header in set(roles.input) & set(roles.label):
         raise InputError(f"{header} is both in data.features and the label. Keep it in one.")
     settled = {header for headers in given.values() for header in headers}
@@ -162,7 +166,7 @@ def _fits(table: Table, header: str, role: str) -> bool:
         are_splits = all(bare(kind) in SUBSET_NAMES for kind in kinds)
         return bare(header) == "split" or (are_splits and (len(kinds) > 1 or named(header) == role))
     if role == "patient" and rank(header, role) == 2:  # a bare `case` may also be a kind of thing
-        is_code = is_identifier(header) or (len(kinds) > _MOST_CATEGORIES and _are_codes(kinds))
+        is_code = is_identifier(header) or _are_many_codes(kinds)
         return is_code and len(kinds) < len(table)
     return True
 
@@ -188,8 +192,8 @@ def _place(table: Table, header: str, roles: Roles, has_features: bool) -> str |
         )
         if is_site and not roles.site:
             return "may be the site. If so, set data.site_column."
-        is_many = len(kinds) > _MOST_CATEGORIES and _are_codes(kinds)
-        is_id |= bool(words.PERHAPS_PATIENT.fullmatch(name)) and (is_many or not has_features)
+        if words.PERHAPS_PATIENT.fullmatch(name):
+            is_id |= not has_features or _are_many_codes(kinds)
     if not is_id:
         return _place_feature(cells, header, roles) if has_features else None
     if roles.patient and (
@@ -218,8 +222,8 @@ def _place_feature(cells: list[str], header: str, roles: Roles) -> str | None:
     return None
 
 
-def _are_codes(kinds: Collection[str]) -> bool:
-    return not np.any(as_numbers(list(kinds)) % 1 > 0)
+def _are_many_codes(kinds: Collection[str]) -> bool:
+    return len(kinds) > _MOST_CATEGORIES and not np.any(as_numbers(list(kinds)) % 1 > 0)
 
 
 def _groups(table: Table, *headers: str) -> int:

@@ -15,6 +15,7 @@ from lightyear_jax.data.readers import arrays, folders, leaf, manifests, parquet
 from lightyear_jax.data.table import Table
 
 NAMED = ready_made.FILES.keys()
+LISTED = [name for name in NAMED if not name[-1].isdigit()]  # without their larger sizes
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".npy")
 
 
@@ -108,7 +109,7 @@ def _suffix_of(path: Path) -> str:
     if not path.exists():
         raise InputError(
             f"data.source: there is no file or folder {path}. Correct the path, or give tfds:NAME "
-            f"or a ready-made set. {suggest(path.name, [n for n in NAMED if not n[-1].isdigit()])}"
+            f"or a ready-made set. {suggest(path.name, LISTED)}"
         )
     if media.format_of(path):
         raise InputError(f"{path} is one image. Give the folder of all, or a manifest of them.")

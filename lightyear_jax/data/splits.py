@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.keys import host_rng
-from lightyear_jax.data.dataset import Dataset, Rows, Subset
+from lightyear_jax.data.dataset import Dataset, Rows, Subset, rows_by_code
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.data.partitions import PARTITIONS, own
 from lightyear_jax.host import files, machine
@@ -93,9 +93,8 @@ def _partition(
         return [pool[hand] for hand in deal(dataset.strata[pool], options, rng)]
     if options.partition == "site":
         assert dataset.site is not None
-        order = np.argsort(dataset.site, kind="stable")
-        starts = np.searchsorted(dataset.site[order], range(len(dataset.sites) + 1))
-        hands = [order[starts[site] : starts[site + 1]] for site in dataset.client_sites]
+        places = rows_by_code(dataset.site)
+        hands = [places.get(site, np.empty(0, int)) for site in dataset.client_sites]
     else:
         hands = read_partition(dataset, options.partition)
     rngs = (host_rng(seed, "partition", k) if apart else rng for k in range(len(hands)))

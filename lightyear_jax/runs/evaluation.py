@@ -153,6 +153,14 @@ def _scores(
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
         return method.pipeline.attack.measure(partial(logits, trees.joined(own, common)), samples)
 
+    def on_global_test(measure: Callable[[Samples, Variables, Variables], Tree]) -> Tree:
+        return federation.axis.map(
+            lambda _, own, common, test: measure(test, own, common),
+            federation.ids,
+            own,
+            shared=(common, federation.global_test),
+        )
+
     axis, each = federation.axis, partial(map_clients, federation.axis, shared=(common,))
     splits = (federation.test, federation.validation)
     (tested, tests_finite), (validated, validates_finite) = (
@@ -165,21 +173,11 @@ def _scores(
     per_client: dict[str, Any] = {"finite": finite}
     scores = {"test": tested, "validation": validated}
     if has_held_out:
-        scores["held_out"] = axis.map(
-            lambda _, own, common, test: of_client(test, own, common)[0],
-            federation.ids,
-            own,
-            shared=(common, federation.global_test),
-        )
+        scores["held_out"] = on_global_test(lambda *inputs: of_client(*inputs)[0])
     for split, results in scores.items():
         per_client[split] = [jnp.where(finite, score, jnp.nan) for score in results]
     if method.pipeline.attack.measure_name and federation.global_test:
-        per_client["attack"] = axis.map(
-            lambda _, own, common, test: effect(test, own, common),
-            federation.ids,
-            own,
-            shared=(common, federation.global_test),
-        )
+        per_client["attack"] = on_global_test(effect)
     elif method.pipeline.attack.measure_name:
         per_client["attack"] = each(effect, federation.test, own)
     if (test := federation.global_test) is None or not method.has_global_score:

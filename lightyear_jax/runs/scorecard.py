@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightyear_jax.core.tasks import Task
-from lightyear_jax.data.dataset import MAX_MASK_CLASSES, Dataset, Rows
+from lightyear_jax.data.dataset import MAX_MASK_CLASSES, Dataset, Rows, rows_by_code
 from lightyear_jax.runs.folder import Record
 
 _COUNTS = ("samples", "true", "predicted")
@@ -69,13 +69,13 @@ class Scorecard:
     @cached_property
     def clients(self) -> dict[int, Rows]:
         """Each one's places among the answers."""
-        return {} if self.answers.clients is None else _places(self.answers.clients)
+        return {} if self.answers.clients is None else rows_by_code(self.answers.clients)
 
     @cached_property
     def sites(self) -> dict[str, Rows]:
         if self.dataset.site is None:
             return {}
-        places = _places(self.dataset.site[self.answers.rows])
+        places = rows_by_code(self.dataset.site[self.answers.rows])
         return {self.dataset.sites[site]: own for site, own in places.items() if site >= 0}
 
     @cached_property
@@ -172,12 +172,6 @@ def _plain(value: float) -> float | None:
     if isinstance(value, int | np.integer):
         return int(value)
     return float(f"{value:.7g}") if math.isfinite(value) else None
-
-
-def _places(codes: Rows) -> dict[int, Rows]:
-    order = np.argsort(codes, kind="stable")
-    values, starts = np.unique(codes[order], return_index=True)
-    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=True))
 
 
 def _ratio(above: Rows, below: Rows) -> Rows:

@@ -35,7 +35,8 @@ class Mask(NamedTuple):
     @classmethod
     def of(cls, name: str, mask: Rows, size: tuple[int, ...] | None = None) -> "Mask":
         if mask.dtype.kind == "f":  # a NIfTI file's slope leaves 1 as 1.000015
-            mask = np.where(np.abs(mask - np.rint(mask)) < 1e-3, np.rint(mask) + 0, mask)
+            whole = np.rint(mask) + 0  # the sum turns -0 into 0
+            mask = np.where(np.abs(mask - whole) < 1e-3, whole, mask)
         values, counts = np.unique(mask, return_counts=True)
         places = np.searchsorted(values, mask).astype(np.min_scalar_type(len(values)))
         corner = places[..., 1:, 1:]

@@ -29,11 +29,11 @@ _IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-\w+(\.gz)?$"
 
 def read_npz(path: Path, options: DataOptions) -> dict[str, Any]:
     """Nothing is unpickled: an array of objects that the data does not need is None."""
-    ignored, arrays = set(map(bare, options.listed("ignore_columns"))), dict[str, Any]()
+    ignored = set(map(bare, options.listed("ignore_columns")))
     try:
         with zipfile.ZipFile(path) as archive:
             members = {Path(member.filename).stem: member for member in archive.infolist()}
-            arrays = dict.fromkeys(members)
+            arrays: dict[str, Any] = dict.fromkeys(members)
             members = {key: member for key, member in members.items() if bare(key) not in ignored}
             size = sum(member.file_size for member in members.values())
             machine.require_ram(2 * size, f"Loading {path}", SHRINK)

@@ -4,7 +4,7 @@ import dataclasses
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -118,7 +118,8 @@ class _Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[Sample]]:
         found = defaultdict(list)
-        with suppress(*[InputError] * (not self.paths)):  # a table may lie in any folder at all
+        # Without paths of its own, a table may lie in any folder at all.
+        with nullcontext() if self.paths else suppress(InputError):
             for sample in self.samples:
                 found[_folded(media.stem_of(sample.image.path))].append(sample)
         return found
