@@ -48,4 +48,4 @@ check-device:
 
 test-device:
 	LIGHTYEAR_TEST_PLATFORM=$(PLATFORM) $(DEVICE_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 \
-		--dist worksteal -m 'not slow' tests/methods tests/stages tests/training tests/kernels tests/network $(ARGS)
+		--dist worksteal -m 'not slow' tests/methods tests/stages tests/training tests/kernels tests/links $(ARGS)

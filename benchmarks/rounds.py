@@ -11,9 +11,9 @@ from benchmarks.harness import Figures, seconds, steady, trial
 from lightyear_jax import build
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import keys
-from lightyear_jax.runs import runner
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.preparing.experiment import prepare
+from lightyear_jax.runs.running import runner
 
 wait = jax.block_until_ready
 

@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.harness import Figures, trial
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import trees
-from lightyear_jax.runs import evaluation
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.evaluating import evaluation
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.preparing.experiment import prepare
 
 
 def model(settings: dict[str, Any], side: int, masks: bool, file: str | None) -> Figures:

@@ -3,22 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightyear_jax import _moved  # noqa: F401
-
 if TYPE_CHECKING:
     from lightyear_jax.core.errors import InputError
-    from lightyear_jax.runs.experiment import build
-    from lightyear_jax.runs.result import load
-    from lightyear_jax.runs.runner import run
+    from lightyear_jax.runs.predicting.result import load
+    from lightyear_jax.runs.preparing.experiment import build
+    from lightyear_jax.runs.running.runner import run
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "build", "load", "run"]
 
 _HOMES = {
     "InputError": "core.errors",
-    "build": "runs.experiment",
-    "load": "runs.result",
-    "run": "runs.runner",
+    "build": "runs.preparing.experiment",
+    "load": "runs.predicting.result",
+    "run": "runs.running.runner",
 }
 
 

@@ -73,7 +73,7 @@ def users_precision():
 @pytest.fixture
 def ring(monkeypatch):
     """Peers' models go round the devices, as they do when they are large."""
-    monkeypatch.setattr("lightyear_jax.runs.placement._MOST_GATHERED_BYTES", 0)
+    monkeypatch.setattr("lightyear_jax.runs.placing.placement._MOST_GATHERED_BYTES", 0)
 
 
 @pytest.fixture

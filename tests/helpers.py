@@ -19,7 +19,7 @@ import pytest
 from lightyear_jax import run
 from lightyear_jax.data import sources
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.runs import compiled
+from lightyear_jax.runs.placing import compiled
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -6,8 +6,8 @@ import jax
 from jax.extend import core
 
 from lightyear_jax.methods.rounds.method import State
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.placement import state_shapes
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.placing.placement import state_shapes
 
 KEY = jax.random.key(0)
 

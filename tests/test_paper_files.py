@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lightyear_jax.config import grid, loading, parsing
-from lightyear_jax.runs import runner
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.preparing.experiment import prepare
+from lightyear_jax.runs.running import runner
 from tests.data.files import idx_bytes, load, save
 from tests.helpers import ROOT, discs
 

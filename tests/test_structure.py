@@ -7,7 +7,6 @@ import re
 
 import pytest
 
-from lightyear_jax import _moved
 from lightyear_jax.config.parsing import SECTIONS
 from lightyear_jax.core import options
 from lightyear_jax.methods.catalogue import METHODS
@@ -21,7 +20,7 @@ LAYERS = [
     ["host", "aggregators"],
     ["compute"],
     ["data", "models"],
-    ["training", "kernels", "network"],
+    ["training", "kernels", "links"],
     ["stages"],
     ["methods"],
     ["config"],
@@ -62,7 +61,7 @@ def test_imports_point_one_way():
     [
         (r"(?!methods\.catalogue)", r"methods\.(peer|server|ntk)\."),
         (r"methods\.rounds", r"methods\.parts"),
-        (r"report", r"(?!core|host|report|runs\.folder|data\.dataset\.Rows)"),
+        (r"report", r"(?!core|host|report|runs\.storing\.folder|data\.dataset\.Rows)"),
     ],
     ids=["only the catalogue imports a method", "rounds know no part", "reports read folders"],
 )
@@ -75,7 +74,7 @@ def test_forbidden_imports(importers, forbidden):
 def test_a_method_has_a_file_and_the_runner_knows_no_name():
     assert all(cls.__module__.endswith(f".{name}") for name, cls in METHODS.items())
     for module, tree in TREES.items():
-        if module.startswith(("config", "runs")) and module != "runs.upgrades":
+        if module.startswith(("config", "runs")) and module != "runs.storing.upgrades":
             words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             assert not words & METHODS.keys(), module
 
@@ -94,15 +93,3 @@ def test_help_is_in_words():
     for cls in (*SECTIONS.values(), *METHODS.values(), *ATTACKS.values(), *MODELS.values()):
         for name, field in options.declared(cls).items():
             assert not re.search(r"[Α-ω]|^\w([:;]|$)", field.metadata["help"]), (cls, name)
-
-
-def test_old_import_paths_lead_to_the_same_objects():
-    from lightyear_jax.core.method import Method
-    from lightyear_jax.methods.krum import Krum
-
-    assert (Krum, Method) == (
-        METHODS["krum"],
-        importlib.import_module("lightyear_jax.methods").Method,
-    )
-    for old, new in _moved.MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)

@@ -14,7 +14,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.data import sources
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.methods.rounds.turn import sample_cohort
-from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.placing.compiled import Programs
 
 _ONE_DEVICE = {"compute.devices": 1, "compute.path": "accelerator"}
 

@@ -9,11 +9,13 @@ from lightyear_jax.host import progress
 from lightyear_jax.report import results
 from lightyear_jax.report.tables import unscored
 from lightyear_jax.report.write import report
-from lightyear_jax.runs import compile_cache, details, devices, runner
-from lightyear_jax.runs import sweep as sweeps
-from lightyear_jax.runs.experiment import Experiment, prepare
-from lightyear_jax.runs.folder import Record
-from lightyear_jax.runs.placement import Footprint
+from lightyear_jax.runs.evaluating import details
+from lightyear_jax.runs.placing import compile_cache, devices
+from lightyear_jax.runs.placing.placement import Footprint
+from lightyear_jax.runs.preparing.experiment import Experiment, prepare
+from lightyear_jax.runs.running import runner
+from lightyear_jax.runs.running import sweep as sweeps
+from lightyear_jax.runs.storing.folder import Record
 
 _HEADLINES = (
     "honest_mean",

@@ -10,7 +10,7 @@ from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.readers import ready_made
 from lightyear_jax.report import formats
 from lightyear_jax.report.tables import Table
-from lightyear_jax.runs.experiment import Experiment
+from lightyear_jax.runs.preparing.experiment import Experiment
 
 _MOST_ROWS = 25
 

@@ -8,10 +8,11 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data.sources import NAMED
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.runs import compile_cache, exporting
-from lightyear_jax.runs.folder import client_names
-from lightyear_jax.runs.labelling import MASK_LIST, Labeller
-from lightyear_jax.runs.result import Result, load
+from lightyear_jax.runs.placing import compile_cache
+from lightyear_jax.runs.predicting import exporting
+from lightyear_jax.runs.predicting.labelling import MASK_LIST, Labeller
+from lightyear_jax.runs.predicting.result import Result, load
+from lightyear_jax.runs.storing.folder import client_names
 
 
 def predict(folder: Path, inputs: list[Path], client: str | None, out: Path | None) -> int:

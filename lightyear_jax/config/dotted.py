@@ -14,7 +14,7 @@ from lightyear_jax.data.partitions import PARTITIONS
 from lightyear_jax.data.sources import NAMED
 from lightyear_jax.host import files
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.network.topology import TOPOLOGIES
+from lightyear_jax.links.topology import TOPOLOGIES
 
 DottedKeys: TypeAlias = dict[str, Any]
 Source: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]

@@ -18,9 +18,9 @@ from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
+from lightyear_jax.links.topology import TOPOLOGIES
 from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.models.weights import published
-from lightyear_jax.network.topology import TOPOLOGIES
 
 _MAY_CHANGE = ("rounds", "compute.", "checkpoint.", "eval.details", "eval.cases")
 _READING = [  # the data's digest has their effect

@@ -23,13 +23,13 @@ from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.options import Options
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
+from lightyear_jax.links.reliability import Reliability
+from lightyear_jax.links.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.rule import Traits
 from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import create, with_vocabulary
-from lightyear_jax.network.reliability import Reliability
-from lightyear_jax.network.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.stages import Stage
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence

@@ -23,9 +23,9 @@ from lightyear_jax.core.errors import warn
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
+from lightyear_jax.links.reliability import Reliability
+from lightyear_jax.links.topology import TopologyOptions
 from lightyear_jax.methods.rounds.rule import Rule, Traits
-from lightyear_jax.network.reliability import Reliability
-from lightyear_jax.network.topology import TopologyOptions
 from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence

@@ -11,7 +11,7 @@ from lightyear_jax.data.dataset import Rows
 from lightyear_jax.report import tables
 from lightyear_jax.report.results import Group, Run, is_share
 from lightyear_jax.report.tables import Table
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.storing.folder import Record
 
 _SCORES = ("accuracy", "recall", "f1", "dice", "iou", "auroc", "mae", "rmse", "r2")
 _MOST_SHOWN = 30

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.report.results import Group
 from lightyear_jax.report.tables import Table
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.storing.folder import Record
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from lightyear_jax.core.accounting import epsilon_of
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import ERRORS, QUANTITIES
-from lightyear_jax.runs.folder import Record, RunFolder, read_versioned
+from lightyear_jax.runs.storing.folder import Record, RunFolder, read_versioned
 
 SCORES = {
     "honest_mean": "honest clients' mean {}",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightyear_jax.core.errors import InputError, human_bytes, suggest
 from lightyear_jax.report.results import Group, Run, text
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.storing.folder import Record
 
 PROBLEMS = ("diverged", "refused", "failed", "missing")
 

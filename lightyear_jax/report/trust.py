@@ -8,7 +8,7 @@ from matplotlib.collections import LineCollection
 
 from lightyear_jax.report import acceptance
 from lightyear_jax.report.results import Run
-from lightyear_jax.runs.folder import client_names
+from lightyear_jax.runs.storing.folder import client_names
 
 _HONEST, _ATTACKER = "#0072b2", "#c00000"
 _MOST_NAMED = 30

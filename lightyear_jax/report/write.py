@@ -13,7 +13,7 @@ from lightyear_jax.report import tensorboard as scalars
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout, Table
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.storing.folder import Record
 
 
 def report(

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from lightyear_jax.compute.coding import largest, placed_bits, unbiased_levels
 from lightyear_jax.core import trees
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.network.compression import largest, placed_bits, unbiased_levels
-from lightyear_jax.network.traffic import payload
+from lightyear_jax.links.traffic import payload
 from lightyear_jax.stages.stage import Context, Messages, Stage
 
 

@@ -14,7 +14,7 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.network.reliability import Reliability
+from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.stages.attack import Attack
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightyear_jax import InputError, build
 from lightyear_jax.config import dotted, parsing
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.runs import compiled
+from lightyear_jax.runs.placing import compiled
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests.helpers import TINY, flat, small_images
 

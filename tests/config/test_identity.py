@@ -16,8 +16,8 @@ from lightyear_jax import InputError, load
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import options
 from lightyear_jax.host import fingerprints
-from lightyear_jax.runs.folder import RunFolder
-from lightyear_jax.runs.upgrades import FORMAT_VERSION
+from lightyear_jax.runs.storing.folder import RunFolder
+from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 from lightyear_jax.training.options import TrainOptions
 from tests.helpers import FIXTURES, ROOT, run_tiny, small_images
 

@@ -7,7 +7,7 @@ import pytest
 
 from lightyear_jax import InputError, run
 from lightyear_jax.config import loading, parsing
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.preparing.experiment import prepare
 from tests.data.files import save, write_nifti, write_table
 
 pytestmark = pytest.mark.end_to_end

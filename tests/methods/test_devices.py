@@ -8,7 +8,7 @@ import pytest
 
 from lightyear_jax import build
 from lightyear_jax.methods import ServerRule
-from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.placing.compiled import Programs
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, slow, small_images
 from tests.programs import KEY, working_bytes
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lightyear_jax import InputError, build
 from lightyear_jax.compute.groups import Profile
-from lightyear_jax.network import exchange
-from lightyear_jax.runs import evaluation
+from lightyear_jax.links import exchange
+from lightyear_jax.runs.evaluating import evaluation
 from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
 from tests.programs import KEY, equations, multiplications, named, traced
 

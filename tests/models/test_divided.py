@@ -13,8 +13,8 @@ from lightyear_jax.core import trees
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.models import catalogue, patterns
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.preparing.experiment import prepare
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests import programs
 from tests.helpers import TINY, NormalisedCNN, assert_close, flat, run_tiny, slow_but, small_images

@@ -13,8 +13,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 from lightyear_jax import load, run
 from lightyear_jax.data.dataset import IGNORED, Dataset
-from lightyear_jax.runs import cases
-from lightyear_jax.runs.scorecard import Answers, Scorecard
+from lightyear_jax.runs.evaluating import cases
+from lightyear_jax.runs.evaluating.scorecard import Answers, Scorecard
 from tests.helpers import discs, read_table, small_images
 
 SITE, CLASS = "<script>alert(1)</script>", "$a_b$ & <i>"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightyear_jax.runs import bursts
+from lightyear_jax.runs.running import bursts
 from tests.helpers import flat, read_lines, run_tiny, without_seconds
 
 

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 
-from lightyear_jax.runs import compile_cache, compiled
+from lightyear_jax.runs.placing import compile_cache, compiled
 from tests.helpers import assert_close, run_tiny, slow, without_seconds
 
 GUARDED = {"method.name": "lightyear_guarded", "attack.name": "sign_flip", "attack.clients": 2}

@@ -33,7 +33,7 @@ for settings in json.loads(sys.argv[1]):
 STALLING = """
 import sys, threading, time, jax
 from lightyear_jax.methods import ServerRule
-from lightyear_jax.runs import watchdog
+from lightyear_jax.runs.placing import watchdog
 from tests.helpers import run_tiny
 
 def stall(sizes):

@@ -3,7 +3,7 @@
 import pytest
 
 from lightyear_jax.config import loading, parsing
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.preparing.experiment import prepare
 from tests.programs import held_bytes
 
 SKEWED = {"data.partition": "dirichlet", "data.clients": 30, "train.optimizer": "sgd"}

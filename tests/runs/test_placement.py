@@ -9,7 +9,7 @@ import pytest
 from lightyear_jax import InputError, build
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.host import machine
-from lightyear_jax.runs.experiment import prepare
+from lightyear_jax.runs.preparing.experiment import prepare
 from tests.helpers import TINY, assert_close, finish, run_tiny, small_images
 
 UNSET = TINY | {"compute.devices": None}

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lightyear_jax import InputError, load
-from lightyear_jax.runs import upgrades
+from lightyear_jax.runs.storing import upgrades
 from tests.helpers import FIXTURES, run_tiny, small_images
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

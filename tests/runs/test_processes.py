@@ -15,7 +15,7 @@ from itertools import chain
 import pytest
 
 from lightyear_jax import load
-from lightyear_jax.runs.folder import RunFolder
+from lightyear_jax.runs.storing.folder import RunFolder
 from tests.helpers import (
     ROOT,
     assert_close,

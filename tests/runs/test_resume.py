@@ -12,7 +12,7 @@ import pytest
 
 from lightyear_jax import InputError, load
 from lightyear_jax.methods import PeerRule, option
-from lightyear_jax.runs.folder import RunFolder
+from lightyear_jax.runs.storing.folder import RunFolder
 from tests.helpers import (
     assert_close,
     finish,

@@ -13,8 +13,8 @@ from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.methods.rounds.turn import sample_cohort
-from lightyear_jax.runs import placement
-from lightyear_jax.runs.compiled import Programs
+from lightyear_jax.runs.placing import placement
+from lightyear_jax.runs.placing.compiled import Programs
 from tests.helpers import TINY, assert_close, run_tiny, slow, small_images
 from tests.programs import KEY, equations
 

@@ -9,7 +9,7 @@ from lightyear_jax import build, load
 from lightyear_jax.config import dotted, grid
 from lightyear_jax.host import machine
 from lightyear_jax.report import results
-from lightyear_jax.runs import compiled
+from lightyear_jax.runs.placing import compiled
 from tests.helpers import TINY, finish, small_images, start, traced_once
 
 SWEEP = """

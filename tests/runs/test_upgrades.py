@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError, load, run
-from lightyear_jax.runs import upgrades
+from lightyear_jax.runs.storing import upgrades
 from tests.helpers import FIXTURES, assert_close, flat
 
 STORED = FIXTURES / "format_1"

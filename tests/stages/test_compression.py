@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax import InputError
-from lightyear_jax.network.reliability import Reliability
+from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.stages.compression import Compression
 from tests.helpers import NormalisedCNN, assert_close, flat, run_tiny, slow
 from tests.methods.toy import KEY, Toy, rows

@@ -10,14 +10,14 @@ from jax import Array
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.exchange import Exchange
+from lightyear_jax.links.traffic import Traffic, payload
 from lightyear_jax.methods import Federation, Info, State, option
 from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.kernel_round import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rounds.round import Parts
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn
-from lightyear_jax.network.exchange import Exchange
-from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
 from lightyear_jax.stages.pipeline import SENDING
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import trees
+from lightyear_jax.links.traffic import Traffic, payload
 from lightyear_jax.methods import Federation, Info, State, option
 from lightyear_jax.methods.rounds.kernel_round import KernelRound, Members, NtkRule
 from lightyear_jax.methods.rounds.round import Parts
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn, check_cohort
-from lightyear_jax.network.traffic import Traffic, payload
 
 
 class NtkFl(NtkRule):

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.compute.coding import quantised
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods import Peer, PeerRule, option
-from lightyear_jax.network.compression import quantised
-from lightyear_jax.network.traffic import payload
 
 
 def bits_option() -> Any:

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lightyear_jax.compute.coding import largest, sparse_bits
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods import Client, PeerRule, option
 from lightyear_jax.methods.parts.gossip import bits_option, in_bits
 from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.network.compression import largest, sparse_bits
-from lightyear_jax.network.traffic import payload
 
 
 class DisPfl(PeerRule):

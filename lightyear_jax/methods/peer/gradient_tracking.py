@@ -9,11 +9,11 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods import Client, Peer, PeerRule
 from lightyear_jax.methods.parts import plain_sgd
 from lightyear_jax.methods.rounds.gathering import Gathering
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.network.traffic import payload
 
 
 class GradientTracking(PeerRule):

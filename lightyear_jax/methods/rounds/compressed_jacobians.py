@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.coding import Codebook
 from lightyear_jax.compute.cpu.fusion import apart
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.evolution import Tangent
 from lightyear_jax.kernels.network_function import Network
-from lightyear_jax.network.compression import Codebook
 
 
 @dataclass(frozen=True)

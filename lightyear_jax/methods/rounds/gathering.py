@@ -12,7 +12,7 @@ from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.network.exchange import Exchange
+from lightyear_jax.links.exchange import Exchange
 from lightyear_jax.training.trainer import Trainer
 
 Scorer = Callable[[Variables], Array]

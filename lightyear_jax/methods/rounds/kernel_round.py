@@ -12,6 +12,7 @@ from flax import struct
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from lightyear_jax.compute.coding import sparse_bits
 from lightyear_jax.compute.samples import Samples, Split
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, human_bytes
@@ -28,7 +29,6 @@ from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.network.compression import sparse_bits
 from lightyear_jax.training.options import TrainOptions
 
 MAX_KERNEL_SIDE = 46_000  # its entries must be countable in 32 bits

@@ -7,8 +7,8 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.traffic import Traffic
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.network.traffic import Traffic
 
 
 class Info(TypedDict, total=False):

@@ -12,6 +12,8 @@ from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.exchange import Exchange
+from lightyear_jax.links.traffic import Traffic, payload
 from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.federation import Federation
@@ -22,8 +24,6 @@ from lightyear_jax.methods.rounds.round import Parts, Round
 from lightyear_jax.methods.rounds.rule import BatchStats, RunFacts, batch_stats_option, shared_part
 from lightyear_jax.methods.rounds.turn import Turn
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.network.exchange import Exchange
-from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.training.trainer import Trainer

@@ -9,10 +9,10 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.exchange import Exchange
+from lightyear_jax.links.traffic import Traffic
 from lightyear_jax.methods.rounds.rule import RunFacts
 from lightyear_jax.methods.rounds.turn import Turn
-from lightyear_jax.network.exchange import Exchange
-from lightyear_jax.network.traffic import Traffic
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.compression import Compression
 

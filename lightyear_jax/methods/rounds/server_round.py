@@ -13,6 +13,7 @@ from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.traffic import Traffic, payload
 from lightyear_jax.methods.rounds import server_step, tailoring
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
@@ -28,7 +29,6 @@ from lightyear_jax.methods.rounds.rule import (
     shared_part,
 )
 from lightyear_jax.methods.rounds.turn import Turn, check_cohort
-from lightyear_jax.network.traffic import Traffic, payload
 from lightyear_jax.stages import Messages
 from lightyear_jax.training.trainer import Trainer
 

@@ -10,10 +10,10 @@ from jax import Array
 from lightyear_jax.compute.samples import Listing, Samples, Split
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.exchange import Exchange, TailoredExchange
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.turn import Turn
-from lightyear_jax.network.exchange import Exchange, TailoredExchange
 from lightyear_jax.stages import Messages
 from lightyear_jax.stages.attack import observable
 from lightyear_jax.stages.receivers import Receivers

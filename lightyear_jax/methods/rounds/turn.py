@@ -10,9 +10,9 @@ from jax import Array
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info
-from lightyear_jax.network.reliability import Reliability
 from lightyear_jax.stages import Messages
 
 _MOST_SHUFFLED = 100_000  # changing it would change the cohorts of stored runs

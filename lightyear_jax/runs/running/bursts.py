@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from lightyear_jax.methods import Info, State
-from lightyear_jax.runs import devices
+from lightyear_jax.runs.placing import devices
 
 _MOST_SECONDS = 2  # a stop signal waits this long
 _MOST_ROUNDS = 100

@@ -11,7 +11,7 @@ from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.host import files, machine
-from lightyear_jax.network import edge_lists
+from lightyear_jax.links import edge_lists
 
 TOPOLOGIES = ("complete", "ring", "line", "star", "regular", "erdos_renyi")
 MAX_SLOTS = 2**28

@@ -20,8 +20,8 @@ from lightyear_jax.data.masks import drawing
 from lightyear_jax.data.table import Table
 from lightyear_jax.host import files, progress
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.runs.folder import Record, claim
-from lightyear_jax.runs.result import Result
+from lightyear_jax.runs.predicting.result import Result
+from lightyear_jax.runs.storing.folder import Record, claim
 
 MASK_LIST = "masks.csv"
 

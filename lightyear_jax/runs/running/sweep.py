@@ -13,15 +13,16 @@ from lightyear_jax.config.grid import Cell
 from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.host import files, progress
-from lightyear_jax.runs import devices, runner
-from lightyear_jax.runs.folder import (
+from lightyear_jax.runs.placing import devices
+from lightyear_jax.runs.running import runner
+from lightyear_jax.runs.storing.folder import (
     DamagedError,
     Record,
     RunFolder,
     claim,
     read_versioned,
 )
-from lightyear_jax.runs.upgrades import FORMAT_VERSION
+from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 
 
 @dataclass(frozen=True)

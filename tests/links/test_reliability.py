@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lightyear_jax.network.reliability import Reliability
+from lightyear_jax.links.reliability import Reliability
 from tests.helpers import assert_close, flat, read_lines, run_tiny, slow
 from tests.methods.test_contract import OWN
 from tests.methods.toy import KEY, SGD, Toy

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data.dataset import MAX_MASK_CLASSES, Dataset, Rows, rows_by_code
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.storing.folder import Record
 
 _COUNTS = ("samples", "true", "predicted")
 

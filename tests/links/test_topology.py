@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lightyear_jax import InputError
-from lightyear_jax.network.topology import TOPOLOGIES, TopologyOptions, draw
+from lightyear_jax.links.topology import TOPOLOGIES, TopologyOptions, draw
 from tests.helpers import run_tiny, small_images
 from tests.methods.toy import rows
 

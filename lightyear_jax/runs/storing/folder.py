@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, fingerprints
-from lightyear_jax.runs import upgrades
-from lightyear_jax.runs.upgrades import FORMAT_VERSION
+from lightyear_jax.runs.storing import upgrades
+from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 
 Record = dict[str, Any]
 _LOGS = ("metrics.jsonl", "diagnostics.jsonl")

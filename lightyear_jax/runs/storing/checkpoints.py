@@ -19,7 +19,7 @@ from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import files
 from lightyear_jax.methods import Method, State
-from lightyear_jax.runs import devices
+from lightyear_jax.runs.placing import devices
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -24,9 +24,9 @@ from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import MODELS
 from lightyear_jax.models.weights import exported
-from lightyear_jax.runs import checkpoints, upgrades
-from lightyear_jax.runs.evaluation import UNCOVERED
-from lightyear_jax.runs.folder import Record, RunFolder, client_names
+from lightyear_jax.runs.evaluating.evaluation import UNCOVERED
+from lightyear_jax.runs.storing import checkpoints, upgrades
+from lightyear_jax.runs.storing.folder import Record, RunFolder, client_names
 
 Weights = tuple[Variables, Variables, Variables]
 """The variables that clients have in common, a stack of their own, and the global model."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from lightyear_jax.data import pixels
 from lightyear_jax.data.dataset import IGNORED, Rows
-from lightyear_jax.runs.scorecard import Scorecard
+from lightyear_jax.runs.evaluating.scorecard import Scorecard
 
 _MOST_SITES = 12
 _LONGEST_SIDE = 256

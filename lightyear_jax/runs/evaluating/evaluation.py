@@ -17,8 +17,8 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import Experiment
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.preparing.experiment import Experiment
 from lightyear_jax.training import metrics
 
 UNCOVERED = "epsilon does not cover the mean of what stays with the clients"

@@ -13,7 +13,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
 from lightyear_jax.host import machine, plugins
 from lightyear_jax.methods import Federation, Info, Method, State
-from lightyear_jax.runs import compile_cache, devices
+from lightyear_jax.runs.placing import compile_cache, devices
 
 _MOST_MAPPED = 1 / 3  # the rest is for the next run's programs
 

@@ -11,13 +11,15 @@ from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import for_stored_run, refuse_new
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.methods import State
-from lightyear_jax.runs import bursts, details, devices, evaluation, records, stopping, watchdog
-from lightyear_jax.runs.checkpoints import Checkpoints
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import Experiment, prepare
-from lightyear_jax.runs.folder import Record, RunFolder
-from lightyear_jax.runs.result import Result, load
-from lightyear_jax.runs.upgrades import FORMAT_VERSION
+from lightyear_jax.runs.evaluating import details, evaluation
+from lightyear_jax.runs.placing import devices, watchdog
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.predicting.result import Result, load
+from lightyear_jax.runs.preparing.experiment import Experiment, prepare
+from lightyear_jax.runs.running import bursts, records, stopping
+from lightyear_jax.runs.storing.checkpoints import Checkpoints
+from lightyear_jax.runs.storing.folder import Record, RunFolder
+from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 
 Watcher = Callable[[Record], None]
 """Is shown each round's metrics."""

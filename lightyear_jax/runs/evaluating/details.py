@@ -16,11 +16,11 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.runs import cases, evaluation
-from lightyear_jax.runs.compiled import Programs
-from lightyear_jax.runs.experiment import Experiment
-from lightyear_jax.runs.folder import Record
-from lightyear_jax.runs.scorecard import Answers, Scorecard
+from lightyear_jax.runs.evaluating import cases, evaluation
+from lightyear_jax.runs.evaluating.scorecard import Answers, Scorecard
+from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.preparing.experiment import Experiment
+from lightyear_jax.runs.storing.folder import Record
 from lightyear_jax.training.losses import outputs_for
 
 _MOST_ROWS = 20_000

@@ -24,6 +24,7 @@ from lightyear_jax.data.client_arrays import ClientArrays, place
 from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
+from lightyear_jax.links import topology
 from lightyear_jax.methods import Federation, Method
 from lightyear_jax.methods.rounds.federation import Graph
 from lightyear_jax.methods.rounds.round import Round
@@ -31,11 +32,11 @@ from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
 from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
-from lightyear_jax.network import topology
-from lightyear_jax.runs import devices, placement, private_inputs, starting, trials
-from lightyear_jax.runs.folder import Record
-from lightyear_jax.runs.placement import Footprint
-from lightyear_jax.runs.upgrades import OUTDATED
+from lightyear_jax.runs.placing import devices, placement
+from lightyear_jax.runs.placing.placement import Footprint
+from lightyear_jax.runs.preparing import private_inputs, starting, trials
+from lightyear_jax.runs.storing.folder import Record
+from lightyear_jax.runs.storing.upgrades import OUTDATED
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.training import optimizers, sample_space
 from lightyear_jax.training.trainer import Trainer

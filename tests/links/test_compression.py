@@ -3,8 +3,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightyear_jax.network.compression import kth_largest, quantised, sparse_bits
-from lightyear_jax.network.traffic import Traffic
+from lightyear_jax.compute.coding import kth_largest, quantised, sparse_bits
+from lightyear_jax.links.traffic import Traffic
 
 kth = jax.jit(kth_largest)
 

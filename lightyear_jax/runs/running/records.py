@@ -12,9 +12,9 @@ from lightyear_jax.config import dotted
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.methods import Info
-from lightyear_jax.runs import private_inputs
-from lightyear_jax.runs.experiment import Experiment
-from lightyear_jax.runs.folder import Record
+from lightyear_jax.runs.preparing import private_inputs
+from lightyear_jax.runs.preparing.experiment import Experiment
+from lightyear_jax.runs.storing.folder import Record
 
 _MOST_CLASS_MIXES = 100_000
 

@@ -10,7 +10,7 @@ from lightyear_jax.data import preprocessing
 from lightyear_jax.host import files
 from lightyear_jax.models.low_rank import LowRank
 from lightyear_jax.models.weights import exported
-from lightyear_jax.runs.result import Result
+from lightyear_jax.runs.predicting.result import Result
 
 _FACTS = ("classes", "task", "target_scale", "projection", *preprocessing.KEYS)
 

@@ -21,7 +21,7 @@ from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.rule import RunFacts
-from lightyear_jax.runs import devices, round_bytes
+from lightyear_jax.runs.placing import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
 _MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices

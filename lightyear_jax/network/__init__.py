@@ -1,1 +1,0 @@
-"""What travels between clients: topologies, compression and bytes sent."""

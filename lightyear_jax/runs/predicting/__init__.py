@@ -1,0 +1,1 @@
+"""Using a finished run: its models, their predictions, and their export."""

@@ -1,0 +1,1 @@
+"""The loop over rounds, and over a sweep's runs."""

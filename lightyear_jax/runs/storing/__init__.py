@@ -1,0 +1,1 @@
+"""A run's folder, its checkpoints, and the upgrade of earlier formats."""
