@@ -7,7 +7,6 @@ from jax.extend import core
 
 from lightyear_jax.methods.rounds.method import State
 from lightyear_jax.runs.placing.compiled import Programs
-from lightyear_jax.runs.placing.placement import state_shapes
 
 KEY = jax.random.key(0)
 
@@ -68,7 +67,7 @@ def working_bytes(compiled):
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
-def placed_state(method, axis):
+def placed_state(method, federation):
     """The state's shapes, with the shardings that a run gives them."""
 
     def placed(sharding, part):
@@ -76,14 +75,15 @@ def placed_state(method, axis):
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), part
         )
 
+    axis = federation.axis
     layout = State(axis.replicated, axis.sharded, axis.replicated)
-    return jax.tree.map(placed, layout, state_shapes(method, axis))
+    return jax.tree.map(placed, layout, jax.eval_shape(method.init, KEY, federation))
 
 
 def held_bytes(experiment):
     """What one device holds during a round, by the compiler's analysis."""
     programs = Programs(experiment.method, experiment.federation(), 0)
-    state = placed_state(experiment.method, experiment.arrays.axis)
+    state = placed_state(experiment.method, programs.federation)
     resting = sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves((state, programs.federation))

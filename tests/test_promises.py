@@ -1,6 +1,7 @@
-"""Programs keep working, and stored runs keep opening."""
+"""Stored runs keep opening."""
 
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ IMAGES = FIXTURES / "format_1" / "images.npz"
 
 @pytest.mark.end_to_end
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("name", ["lightyear", "scaffold", "ntk_dfl"])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*product(range(1, FORMAT_VERSION + 1), ["lightyear", "scaffold", "ntk_dfl"]), (2, "fedavgm")],
+)
 def test_a_stored_run_opens_reports_and_resumes(lightyear, tmp_path, version, name):
     stored = FIXTURES / f"format_{version}"
     out, data = shutil.copytree(stored / name, tmp_path / "run"), np.load(IMAGES)

@@ -13,7 +13,7 @@ from lightyear_jax import build
 from lightyear_jax.core import trees
 from lightyear_jax.data import sources
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.methods.rounds.turn import sample_cohort
+from lightyear_jax.methods.rounds import sampling
 from lightyear_jax.runs.placing.compiled import Programs
 
 _ONE_DEVICE = {"compute.devices": 1, "compute.path": "accelerator"}
@@ -41,10 +41,10 @@ def export(folder: str, small: bool) -> Figures:
         programs = _programs(case.sized(small))
         method, federation = programs.method, programs.federation
         clients, key = method.clients, jax.random.key(0)
-        size = getattr(method.rule, "clients_per_round", None) or clients
+        size = method.needs.cohort or clients
         arrays = trees.named_leaves({"start": method.initial_model(key, None)})
         arrays["orders"] = batch_orders(method, federation)
-        arrays["cohort"] = sample_cohort(key, 0, clients, size)
+        arrays["cohort"] = sampling.fixed_size(key, 0, clients, size).ids
         held_out = federation.shared_validation or federation.validation
         standardised = trees.take(federation.train, 0).standardised
         for name, split in {"train": federation.train, "validation": held_out}.items():

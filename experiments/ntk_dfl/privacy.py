@@ -33,7 +33,7 @@ def received(method: Any, variables: Any, x: jax.Array) -> list[np.ndarray]:
     """First-layer Jacobians: [images, classes, inputs, hidden] and [images, classes, hidden]."""
     of_image = jax.jacrev(lambda v, image: method.trainer.model.logits(v, image[None])[0])
     first = jax.jit(lambda *a: jax.vmap(of_image, (None, 0))(*a)["params"]["Dense_0"])(variables, x)
-    codec, sent = method.rule.codec, np.ones(len(x), bool)
+    codec, sent = method.algorithm.codec, np.ones(len(x), bool)
 
     def decoded(tensor: jax.Array) -> jax.Array:
         return codec.codebook(tensor, sent).apply(tensor, codec.bits) if codec else tensor

@@ -7,18 +7,25 @@ lengths, if its squared length overflows.
 """
 
 from lightyear_jax.aggregators.centres import centered_clipping, geometric_median
-from lightyear_jax.aggregators.coordinates import median, trimmed_mean
+from lightyear_jax.aggregators.coordinates import around_median, median, trimmed_mean
 from lightyear_jax.aggregators.mixing import arc, nnm
-from lightyear_jax.aggregators.selection import bulyan, krum, multi_krum
+from lightyear_jax.aggregators.selection import bulyan, bulyan_choice, krum, krum_choice, multi_krum
+from lightyear_jax.aggregators.vectors import clipping, squared_distances, unit_rows
 
 __all__ = [
     "arc",
+    "around_median",
     "bulyan",
+    "bulyan_choice",
     "centered_clipping",
+    "clipping",
     "geometric_median",
     "krum",
+    "krum_choice",
     "median",
     "multi_krum",
     "nnm",
+    "squared_distances",
     "trimmed_mean",
+    "unit_rows",
 ]

@@ -27,8 +27,12 @@ def trimmed_mean(vectors: ArrayLike, f: Count, *, mask: ArrayLike | None = None)
     return _trimmed(given, MAJORITY.checked("trimmed_mean", given, f))
 
 
-def around_median(vectors: Array, drop: Count, mask: Array) -> Array:
-    """[d]: each coordinate's mean without the `drop` values farthest from its median."""
+def around_median(vectors: ArrayLike, drop: Count, *, mask: ArrayLike | None = None) -> Array:
+    """[d]: each coordinate's mean without the `drop` values farthest from its median.
+
+    >>> around_median([[1], [2], [3], [90]], drop=1).tolist()
+    [2.0]
+    """
     rows, usable, _ = Vectors.of(vectors, mask, squared=False)
     gaps = jnp.where(usable[:, None], jnp.abs(rows - median(rows, mask=usable)[None]), jnp.inf)
     nearest_first = jnp.take_along_axis(rows, gaps.argsort(axis=0), axis=0)

@@ -30,7 +30,7 @@ def multi_krum(
     [1.75]
     """
     given = Vectors.of(vectors, mask)
-    return mean(given.rows, krum_choice(given, f, keep))
+    return mean(given.rows, krum_choice(vectors, f, keep=keep, mask=mask))
 
 
 def bulyan(vectors: ArrayLike, f: Count, *, mask: ArrayLike | None = None) -> Array:
@@ -42,22 +42,31 @@ def bulyan(vectors: ArrayLike, f: Count, *, mask: ArrayLike | None = None) -> Ar
     >>> round(float(bulyan([[0], [1], [2], [3], [4], [6], [90]], f=1)[0]), 3)
     2.0
     """
-    given = Vectors.of(vectors, mask)
-    return around_median(given.rows, 2 * f, bulyan_choice(given, f))
+    return around_median(vectors, 2 * f, mask=bulyan_choice(vectors, f, mask=mask))
 
 
-def krum_choice(vectors: Vectors, f: Count, keep: Count | None) -> Array:
-    """[n] flags of the `keep` usable rows, or the n − f, that Krum scores best."""
-    rows, usable, n = vectors
-    f = KRUM.checked("Krum", vectors, f)
+def krum_choice(
+    vectors: ArrayLike, f: Count, *, keep: Count | None = None, mask: ArrayLike | None = None
+) -> Array:
+    """[n] flags of the rows that `multi_krum` averages.
+
+    >>> krum_choice([[0], [1], [2], [4], [90]], f=1, keep=1).tolist()
+    [False, True, False, False, False]
+    """
+    rows, usable, n = given = Vectors.of(vectors, mask)
+    f = KRUM.checked("Krum", given, f)
     ranks = krum_ranks(squared_distances(rows), usable, n - f - 2)
     return usable & (ranks < (n - f if keep is None else keep))
 
 
-def bulyan_choice(vectors: Vectors, f: Count) -> Array:
-    """[n] flags of the n − 2f rows that Krum picks in turn."""
-    rows, usable, n = vectors
-    f, distances = BULYAN.checked("bulyan", vectors, f), squared_distances(rows)
+def bulyan_choice(vectors: ArrayLike, f: Count, *, mask: ArrayLike | None = None) -> Array:
+    """[n] flags of the n − 2f rows that Krum picks in turn.
+
+    >>> int(bulyan_choice([[0], [1], [2], [3], [4], [6], [90]], f=1).sum())
+    5
+    """
+    rows, usable, n = given = Vectors.of(vectors, mask)
+    f, distances = BULYAN.checked("bulyan", given, f), squared_distances(rows)
 
     def take_one(turn: Array, left: Array) -> Array:
         best = krum_ranks(distances, left, jnp.maximum(n - turn - f - 2, 1)) == 0

@@ -74,10 +74,29 @@ def lengths(rows: Array) -> Array:
 
 
 def clipping(lengths: Array, radius: ArrayLike) -> Array:
-    """The factor min(1, radius/length) of each."""
-    return jnp.where(lengths > radius, radius / lengths, 1)
+    """The factor min(1, radius/length) of each.
+
+    >>> clipping(jnp.array([1.0, 8.0]), 2).tolist()
+    [1.0, 0.25]
+    """
+    is_long = lengths > radius
+    return jnp.where(is_long, radius / jnp.where(is_long, lengths, 1), 1)
 
 
 def squared_distances(rows: Array) -> Array:
-    """[n, n]. Differences are taken first: a Gram matrix would cancel away the small ones."""
+    """[n, n]. Differences are taken first: a Gram matrix would cancel away the small ones.
+
+    >>> squared_distances(jnp.array([[0.0], [3.0]])).tolist()
+    [[0.0, 9.0], [9.0, 0.0]]
+    """
     return jnp.asarray(lax.map(lambda row: ((rows - row[None]) ** 2).sum(1), rows))
+
+
+def unit_rows(rows: Array) -> Array:
+    """[n, d]: each row at length 1, unless it is zero.
+
+    >>> unit_rows(jnp.array([[0.0, 2.0], [0.0, 0.0]])).tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+    """
+    norms = lengths(rows)[:, None]
+    return rows / jnp.where(norms > 0, norms, 1)

@@ -73,11 +73,12 @@ def check(file: str | None, overrides: list[str]) -> int:
         experiment = prepare(loading.load(parsing.load(file, dotted.parse_overrides(overrides))))
         config, sizes = experiment.config, experiment.arrays.assignment.sizes.sum(0)
         understood.show(experiment)
+        privacy = experiment.method.privacy
         print(
             f"Valid: {config.method.name} for {config.run.rounds} rounds, on {len(sizes)} clients "
             f"with {sizes.min():,} to {sizes.max():,} samples, "
             f"of whom {len(experiment.attackers)} attack."
-            + _privacy(experiment.method.summary(config.run.rounds)[0])
+            + _privacy(privacy.spent(config.run.rounds) if privacy else {})
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])
     jobs = sweeps.load_jobs(grid.expand(file, dotted.parse_overrides(overrides)))
@@ -120,7 +121,7 @@ def _privacy(summary: Record) -> str:
 def _disk(experiment: Experiment) -> int:
     config = experiment.config
     edges = 0 if experiment.graph is None else int(experiment.graph[1][0].sum())
-    edges *= config.traits.selective
+    edges *= config.needs.scores != "nothing"
     logs = config.run.rounds * (300 + 25 * config.data.clients + 20 * edges)
     rows = (config.data.clients + 3) * (len(experiment.loaded.dataset.classes) + 1)
     return (

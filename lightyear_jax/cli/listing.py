@@ -25,7 +25,11 @@ def show(topic: str | None) -> int:
             print(f"\n{section.capitalize()}s ({section}.name), each with its options")
             for name, cls in catalogue.items():
                 print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
-                _print_options(cls, f"{section}.", _defaults(cls))
+                _print_options(
+                    cls,
+                    f"{section}.",
+                    METHODS[name]().needs.defaults if section == "method" else {},
+                )
     if topic in (None, "data"):
         names = ", ".join(LISTED)
         text = (
@@ -41,12 +45,6 @@ def show(topic: str | None) -> int:
             _print_options(cls, section and f"{section}.", {})
         print(f"      {'stages.LABEL.name':38} a stage of your own, as file.py:factory")
     return 0
-
-
-def _defaults(cls: type) -> dict[str, object]:
-    """A method's own defaults for other tables' keys."""
-    tables = {name: getattr(cls, f"{name}_defaults", {}) for name in ("train", "server")}
-    return {f"{name}.{key}": one for name, table in tables.items() for key, one in table.items()}
 
 
 def _print_options(cls: type, prefix: str, defaults: Mapping[str, object]) -> None:

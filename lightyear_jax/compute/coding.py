@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lightyear_jax.core.trees import Tree
-
 
 def kth_largest(magnitudes: Array, k: Array | int) -> Array:
     """The k-th largest of non-negative values, and infinity for k = 0.
@@ -29,7 +27,11 @@ def kth_largest(magnitudes: Array, k: Array | int) -> Array:
 
 
 def largest(magnitudes: Array, among: Array, count: Array | int) -> Array:
-    """Flags of exactly the `count` largest entries `among`, or of all. Ties go to the first."""
+    """Flags of exactly the `count` largest entries `among`, or of all. Ties go to the first.
+
+    >>> largest(jnp.array([3.0, 1.0, 2.0]), jnp.array([False, True, True]), 1).tolist()
+    [False, False, True]
+    """
     threshold = kth_largest(jnp.where(among, magnitudes, 0), count)
     above, tied = among & (magnitudes > threshold), among & (magnitudes == threshold)
     places = count - above.sum()
@@ -72,13 +74,12 @@ class Codebook(NamedTuple):
         return jnp.where(jnp.abs(block) < self.threshold, 0, values)
 
 
-def quantised(tree: Tree, bits: int) -> Tree:
-    """Each tensor on 2^bits even levels, from its least value to its greatest."""
-    return jax.tree.map(lambda tensor: Codebook.of(tensor).apply(tensor, bits), tree)
-
-
 def sparse_bits(entries: int, share: float | None, bits: int) -> int:
-    """Bits for `share` of a tensor's entries, or for all."""
+    """Bits for `share` of a tensor's entries, or for all.
+
+    >>> sparse_bits(100, 0.5, 8)  # 50 values, and a bitmap
+    500
+    """
     if share is None:
         return entries * bits
     return placed_bits(entries, math.ceil(share * entries), bits)

@@ -23,6 +23,15 @@ def unbatched(fn: Callable[..., Tree], *matrices: Array) -> Tree:
     return lax.platform_dependent(*matrices, cpu=looped, default=fn)
 
 
+def spectral_norm(matrix: Array) -> Array:
+    """The largest singular value. Unlike `jax.numpy`'s, it cannot hang a CPU under `vmap`.
+
+    >>> float(spectral_norm(jnp.diag(jnp.array([2.0, -3.0]))))
+    3.0
+    """
+    return jnp.asarray(unbatched(jnp.linalg.svdvals, matrix)[0])
+
+
 def solve_positive(matrix: Array, right: Array, ridge: Array | float) -> Array:
     """(matrix + ridge · I)⁻¹ right, for a positive semi-definite matrix."""
     shifted = matrix + ridge * jnp.eye(len(matrix), dtype=matrix.dtype)

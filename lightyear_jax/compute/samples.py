@@ -14,6 +14,9 @@ from lightyear_jax.compute.rows import chunk_for, map_rows
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree, along_rows
 
+Step = Callable[[Tree, Array, Array, Array], Tree]
+"""(carry, key, [batch] rows, [batch] shares) -> carry."""
+
 
 class Samples(struct.PyTreeNode):
     """One client's split, padded. In a federation each field gains a leading client axis.
@@ -28,6 +31,10 @@ class Samples(struct.PyTreeNode):
       lockstep: loops walk the padding too, so that their length is known in advance.
       profile: for a stack in lockstep, how to group its clients.
       target_scale: for regression, the [2, targets] mean and deviation of the training targets.
+
+    >>> samples = Samples(jnp.zeros((3, 1)), jnp.zeros(3), jnp.array(2), 0.0, 1.0)
+    >>> int(samples.total(jnp.array([1, 2, 90])))
+    3
     """
 
     x: Array
@@ -86,6 +93,24 @@ class Samples(struct.PyTreeNode):
 
         chunk = self.chunk or chunk_for(self.x.shape[1:])
         return map_rows(on_batch, (self.x, self.y), self.walked, chunk)
+
+    def fold(self, step: Step, carry: Tree, key: Array, size: int, one_batch: bool = False) -> Tree:
+        """`step` over one shuffled pass of the real samples, in batches of `size`.
+
+        A partial batch is filled with the client's own images, so that BatchNorm sees only real
+        ones. A row's share is its weight in the batch's mean: zero for the fillers.
+        """
+        order = keys.shuffled(keys.derive(key, "order"), self.size, self.capacity)
+
+        def body(index: Array, carry: Tree) -> Tree:
+            places = index * size + jnp.arange(size)
+            rows, is_real = order[places % jnp.maximum(self.size, 1)], places[0] < self.size
+            # A batch of padding is dropped, but a zero gradient's norm would give `grad` a NaN.
+            share = trees.normalised(((places < self.size) | ~is_real).astype(jnp.float32))
+            stepped = step(carry, keys.derive(key, "step", index), rows, share)
+            return trees.where(is_real, stepped, carry) if self.lockstep or one_batch else stepped
+
+        return lax.fori_loop(0, 1 if one_batch else -(-self.walked // size), body, carry)
 
     def total(self, values: Array) -> Array:
         """The sum of [capacity, ...] `values` over the real rows."""

@@ -13,12 +13,10 @@ from lightyear_jax.core.errors import InputError, spelled, suggest, warn
 from lightyear_jax.core.options import Options
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.methods import Method, PeerRule, ServerRule
+from lightyear_jax.methods import Algorithm, Method
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.methods.rounds.kernel_round import NtkRule
-from lightyear_jax.methods.rounds.own_round import PROTOCOL, OwnMethod, is_method
-from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.methods.rounds.rule import Rule
+from lightyear_jax.methods.rounds.bound import BoundMethod
+from lightyear_jax.methods.rounds.own_method import PROTOCOL, Adapted, OwnMethod, is_method
 from lightyear_jax.models.catalogue import MODELS, is_module
 from lightyear_jax.models.weights.namings import NAMINGS
 from lightyear_jax.stages import Attack, Stage
@@ -29,7 +27,6 @@ H = TypeVar("H", ModelChoice, MethodChoice, AttackChoice, StageChoice)
 T = TypeVar("T")
 Table = Mapping[str, Any]
 _DIVIDING = ("frozen", "personal", "lora")
-_RULES = (PeerRule, ServerRule, NtkRule)
 
 
 @dataclass(frozen=True)
@@ -71,23 +68,23 @@ def model(table: Table) -> Choice[ModelChoice, Any]:
     return Choice(head, rest, source)
 
 
-def method(table: Table) -> Choice[MethodChoice, Rule]:
+def method(table: Table) -> Choice[MethodChoice, Algorithm | OwnMethod]:
     head, rest, source = _find("method", MethodChoice, table, METHODS)
-    if isinstance(source, Round):  # from `build`
-        source = source.rule if isinstance(source.rule, _RULES) else source.rule()
-    if not _is_kind(source, _RULES) and OwnMethod(source, rest).awaited:
+    if isinstance(source, BoundMethod):  # from `build`
+        source = one.method() if isinstance(one := source.algorithm, Adapted) else one
+    if not _is_kind(source, Algorithm) and OwnMethod(source, rest).awaited:
         if _is_kind(source, Method):  # its plain fields take their keys unchecked
             declared = {key: rest[key] for key in rest.keys() & options.declared(source)}
             rest |= options.validate(source, declared, "method")
         return Choice(head, rest, OwnMethod(source, rest))
-    is_built = isinstance(source, _RULES) or is_method(source)
+    is_built = isinstance(source, Algorithm) or is_method(source)
     rule, rest = _build(source, head, rest, "method", is_built)
-    if not (isinstance(rule, _RULES) or is_method(rule)):
+    if not (isinstance(rule, Algorithm) or is_method(rule)):
         raise InputError(
-            f"The method is {type(rule).__name__}. Give a PeerRule or a ServerRule, from "
-            f"lightyear_jax.methods, or an object with {', '.join(PROTOCOL)}."
+            f"The method is {type(rule).__name__}. Give a PeerRule, a ServerRule or an Algorithm, "
+            f"from lightyear_jax.methods, or an object with {', '.join(PROTOCOL)}."
         )
-    return Choice(head, rest, rule if isinstance(rule, _RULES) else OwnMethod(rule, {}))
+    return Choice(head, rest, rule if isinstance(rule, Algorithm) else OwnMethod(rule, {}))
 
 
 def attack(table: Table) -> Choice[AttackChoice, Attack]:

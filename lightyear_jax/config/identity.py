@@ -31,12 +31,12 @@ _READING = [  # the data's digest has their effect
 
 def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys:
     """The settings that decide a run's results. Files count by their content, wherever they lie."""
-    left_out = config.neutral.union(_READING)
     identity = {
         key: value
         for key, value in config.dotted_keys().items()
-        if not key.startswith(_MAY_CHANGE) and key not in left_out
+        if not key.startswith(_MAY_CHANGE) and key not in _READING
     }
+    identity.setdefault("server.lr", 1.0)  # an optimiser that is already built has its own
     identity["data.source"] = f"data {dataset.digest[:16]}"
     if config.data.classes and _has_spare_logit(dataset):  # which the digest does not show
         identity["data.classes"] = config.data.classes

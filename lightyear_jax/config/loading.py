@@ -71,7 +71,7 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     config = dataclasses.replace(config, data=data.replace(**_clients(config, dataset)))
     config.warn_of_ignored()
     external = None
-    if data.validation_source and config.traits.needs_shared_validation:
+    if data.validation_source and config.needs.shared_validation:
         external = dataset_of(data.validation_source, _for_validation(data, dataset))
     return LoadedConfig(config, dataset, external, identities.code(config))
 

@@ -26,7 +26,6 @@ from lightyear_jax.host.plugins import FROM_PYTHON, Own
 from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.links.topology import TOPOLOGIES, TopologyOptions
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.methods.rounds.rule import Traits
 from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import create, with_vocabulary
@@ -88,13 +87,14 @@ def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: A
     for name in top.keys() - options.declared(RunOptions).keys():
         raise InputError(f"Unknown key {name}. {_suggest_anywhere(name)}")
     rule, data_options = choices.method(tables["method"]), _data(tables["data"])
+    needs = rule.part.needs
     return Config(
         given=frozenset([*settings, *(".".join(key.split(".")[:2]) for key in settings)]),
         run=options.parse(RunOptions, top, ""),
         data=data_options,
         data_source=data_options.source if data is None else data,
         model=choices.model(tables["model"]),
-        train=_train({**Traits.of(rule.part).train_defaults, **tables["train"]}),
+        train=_train(options.table(needs.defaults, "train") | tables["train"]),
         topology=_topology(tables["topology"]),
         attack=choices.attack(tables["attack"]),
         stages=dict(_stage(label, table) for label, table in staged.items()),
@@ -102,8 +102,9 @@ def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: A
         network=options.parse(Reliability, tables["network"], "network").without_zeros(),
         privacy=options.parse(Privacy, tables["privacy"], "privacy").checked(),
         compression=_compression(tables["compression"]),
-        server=_server({**Traits.of(rule.part).server_defaults, **tables["server"]}),
+        server=_server(options.table(needs.defaults, "server") | tables["server"]),
         method=rule,
+        needs=needs,
         compute=options.parse(ComputeOptions, tables["compute"], "compute"),
         eval=_eval(tables["eval"]),
         checkpoint=options.parse(CheckpointOptions, tables["checkpoint"], "checkpoint"),

@@ -1,6 +1,6 @@
 """A validated config, and the way back to the keys that rerun it."""
 
-import dataclasses
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +25,12 @@ from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
 from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.links.topology import TopologyOptions
-from lightyear_jax.methods.rounds.rule import Rule, Traits
+from lightyear_jax.methods import Algorithm, Needs
+from lightyear_jax.methods.rounds.own_method import OwnMethod
 from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence
+from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.stages.privacy import Privacy
 from lightyear_jax.training.options import TrainOptions
 from lightyear_jax.training.server_optimizer import ServerOptimizer
@@ -46,6 +48,7 @@ class Config:
       given: the keys that the user set.
       data_source: `data.source`, or the arrays passed from Python.
       stages: by the name of their table, such as `stages.clip`.
+      needs: what the method has declared.
     """
 
     given: frozenset[str]
@@ -62,52 +65,50 @@ class Config:
     privacy: Privacy
     compression: Compression
     server: ServerOptimizer
-    method: Choice[MethodChoice, Rule]
+    method: Choice[MethodChoice, Algorithm | OwnMethod]
+    needs: Needs
     compute: ComputeOptions
     eval: EvalOptions
     checkpoint: CheckpointOptions
 
     @property
-    def traits(self) -> Traits:
-        return Traits.of(self.method.part)
-
-    @property
     def ignored(self) -> set[str]:
         """The keys that have no effect on this run."""
-        traits, topology, train = self.traits, self.topology.unused, self.train
-        if not traits.uses_graph:
-            topology = options.declared(TopologyOptions).keys() - (
-                {"degree"} if traits.uses_degree else set()
-            )
-        if "optimizer" in traits.ignored_train_keys:  # then it cannot silence other keys
-            train = train.replace(optimizer=TrainOptions.optimizer)
-        shared = {"validation_source", "label_map", "imbalance"}
-        persistence = set() if traits.keeps_own_models else {"persistent"}
+        needs, has_graph = self.needs, self.needs.links == "graph"
+        topology = options.declared(TopologyOptions).keys() - (
+            {"degree"} if needs.degree else set()
+        )
+        train = self.train.unused
+        if needs.train_keys != "all":  # then the optimiser cannot silence the rate's keys
+            read = TrainOptions.RATE_KEYS if needs.train_keys == "rate" else ()
+            train = self.train.replace(optimizer=TrainOptions.optimizer).unused
+            train |= options.declared(TrainOptions).keys() - read
+        shared = (
+            set() if needs.shared_validation else {"validation_source", "label_map", "imbalance"}
+        )
+        keeps_own = needs.trains and needs.links != "server"
+        persistence = {"persistent"} if self.attack.part.persists and not keeps_own else set()
         unused: dict[str, Collection[str]] = {
-            "data": self.data.unused | (set() if traits.needs_shared_validation else shared),
-            "train": train.unused | traits.ignored_train_keys,
-            "topology": topology,
-            "method": traits.unused,
-            "attack": self.attack.part.unused
-            | (persistence if self.attack.part.persists else set()),
+            "data": self.data.unused | shared,
+            "train": train,
+            "topology": self.topology.unused if has_graph else topology,
+            "method": self.method.part.unused,
+            "attack": self.attack.part.unused | persistence,
             "defence": self.defence.unused | (set() if self.defence.steps else {"before"}),
             "privacy": self.privacy.unused,
-            "compression": self.compression.unused
-            | (set() if traits.uses_graph else {"consensus"}),
+            "compression": self.compression.unused | (set() if has_graph else {"consensus"}),
             "server": self.server.unused,
             **{name: stage.part.unused for name, stage in self.stages.items()},
         }
         return {f"{section}.{key}" for section, keys in unused.items() for key in keys}
 
     @property
-    def neutral(self) -> set[str]:
-        """The keys that were added after runs were stored, and that stand at their defaults."""
-        keys = set()
-        for prefix, section in self._sections().items():
-            for one in (section.head, section.part) if isinstance(section, Choice) else [section]:
-                if dataclasses.is_dataclass(cls := one if isinstance(one, type) else type(one)):
-                    keys |= {prefix + key for key in options.neutral(cls, _values(section))}
-        return keys
+    def pipeline(self) -> Pipeline:
+        stages = {name: stage.part for name, stage in self.stages.items()}
+        tables = {"privacy": self.privacy, "compression": self.compression, "defence": self.defence}
+        stages |= {name: stage for name, stage in tables.items() if stage.is_on}  # type: ignore[attr-defined]
+        server = self.server if self.server.is_on else None
+        return Pipeline(self.attack.part, OrderedDict(stages), self.network, server)
 
     @property
     def own_parts(self) -> list[tuple[str, str, Any]]:

@@ -32,7 +32,7 @@ class ModelChoice(Options):
 class AttackChoice(Options):
     name: str = option("none", "an attack, or file.py:factory")
     clients: int | tuple[int, ...] = option(0, "how many attack, or a list of their ids", ge=0)
-    start: int = option(1, "the first round of attack", added=True, ge=1, le=1_000_000)
+    start: int = option(1, "the first round of attack", ge=1, le=1_000_000)
 
 
 class MethodChoice(Options):
@@ -57,6 +57,7 @@ class ComputeOptions(Options):
     matmul: Literal["auto", "tf32", "full"] = option(
         "auto", "precision of float32 products; auto is TF32 on a GPU, and bfloat16 on a TPU"
     )
+    differentiable: bool = option(False, "give every loop a fixed length, so that jax.grad passes")
     deterministic: bool = option(False, "use only GPU kernels that repeat to the bit")
     coordinator: str | None = option(None, "host:port of process 0, or auto, to join a cluster")
     processes: int | None = option(None, "processes in the cluster", ge=1)

@@ -110,7 +110,7 @@ def _check_inputs(config: Config, dataset: Dataset) -> None:
         return
     for_pixels = {
         "train.augment": config.train.augment,
-        "method.projection": config.traits.input_projection,
+        "method.projection": config.needs.projection,
         "data.mean": config.data.mean is not None,
         "data.std": config.data.std is not None,
     }

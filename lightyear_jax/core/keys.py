@@ -1,4 +1,8 @@
-"""Randomness derives from (seed, purpose, round, client), so no draw disturbs another."""
+"""Randomness derives from (seed, purpose, round, client), so no draw disturbs another.
+
+>>> per_client(derive(jax.random.key(0), "noise"), jnp.arange(3)).shape
+(3,)
+"""
 
 import zlib
 from typing import Any

@@ -36,17 +36,13 @@ class Options(struct.PyTreeNode):
         return set()
 
 
-def option(
-    default: Any, help: str, *, traced: bool | None = None, added: bool = False, **limits: float
-) -> Any:
+def option(default: Any, help: str, *, traced: bool | None = None, **limits: float) -> Any:
     """Declare an option.
 
     Args:
       default: its value when unset.
       help: a phrase for `lightyear list` and for error messages.
       traced: whether compiled code takes it as an argument; by default, if it is a float.
-      added: whether runs were stored before it existed. At its default it is then no part of a
-        run's identity, so that they still resume. That holds anyway for a default of None.
       **limits: any of `gt`, `ge`, `lt` and `le`, applied to each number in the value.
 
     >>> from lightyear_jax.methods import PeerRule
@@ -56,21 +52,45 @@ def option(
     (0.1, 0.5)
     """
     traced = isinstance(default, float) if traced is None else traced
-    metadata = {"help": help, "limits": limits, "added": added}
+    metadata = {"help": help, "limits": limits}
     return struct.field(default=default, pytree_node=traced, metadata=metadata)
 
 
-def same_as(cls: type, name: str) -> Any:
-    """Declare an option just as `cls` does."""
+def resolved(default: Any = None) -> Any:
+    """Declare a fixed value that `resolve` fills in. It is no config key.
+
+    >>> from lightyear_jax.methods import Local
+    >>> class Counting(Local):
+    ...     clients: int = resolved()
+    ...     def resolve(self, facts):
+    ...         return self.replace(clients=facts.clients)
+    >>> list(declared(Counting))
+    ['batch_stats', 'same_init']
+    """
+    return struct.field(default=default, pytree_node=False, metadata={"resolved": True})
+
+
+def same_as(cls: type, name: str, default: Any = dataclasses.MISSING) -> Any:
+    """Declare an option as `cls` does, perhaps with another `default`.
+
+    >>> from lightyear_jax.methods import Lightyear
+    >>> class Strict(Lightyear):
+    ...     tau: float = same_as(Lightyear, "tau", default=0.9)
+    >>> Strict().tau
+    0.9
+    """
     field = declared(cls)[name]
-    return dataclasses.field(default=field.default, metadata=field.metadata)
+    default = field.default if default is dataclasses.MISSING else default
+    return dataclasses.field(default=default, metadata=field.metadata)
 
 
 def declared(cls: type) -> dict[str, dataclasses.Field[Any]]:
     """The fields of `cls` that are config keys. Linen modules have others, which stay hidden."""
     fields = dataclasses.fields(cls)
     if issubclass(cls, Options):
-        return {f.name: f for f in fields if f.name not in cls._hidden}
+        return {
+            f.name: f for f in fields if not (f.name in cls._hidden or "resolved" in f.metadata)
+        }
     return {f.name: f for f in fields if "help" in f.metadata}
 
 
@@ -80,10 +100,16 @@ def values_of(options: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def neutral(cls: type, values: Mapping[str, Any]) -> set[str]:
-    """The added options whose `values` are their defaults."""
-    added = {name: field for name, field in declared(cls).items() if field.metadata.get("added")}
-    return {name for name, field in added.items() if values.get(name) == field.default}
+def traced(options: Any) -> list[str]:
+    """The options that compiled code takes as arguments."""
+    fields = declared(type(options)).items()
+    return [name for name, field in fields if field.metadata.get("pytree_node", True)]
+
+
+def table(values: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """One table's part of dotted keys."""
+    prefix = f"{section}."
+    return {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
 
 
 def parse(cls: type[T], values: Mapping[str, Any], section: str) -> T:

@@ -1,4 +1,9 @@
-"""Maths on pytrees. A *stack* is a tree whose leaves have a leading client axis."""
+"""Maths on pytrees. A *stack* is a tree whose leaves have a leading client axis.
+
+>>> stack = {"w": jnp.array([[1.0], [3.0]])}
+>>> weighted_sum(stack, jnp.array([0.5, 0.5]))["w"].tolist()
+[2.0]
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -101,6 +106,11 @@ def along_rows(vector: Array, like: Array) -> Array:
 
 def length(stack: Tree) -> int:
     return len(jax.tree.leaves(stack)[0])
+
+
+def row_shapes(stack: Tree) -> Tree:
+    """The shapes of one row."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), stack)
 
 
 def take(stack: Tree, index: Array | int | slice) -> Tree:

@@ -1,6 +1,7 @@
 """LIGHTYEAR's agreement: the centred alignment of two models' tangent kernels."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
@@ -11,13 +12,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from lightyear_jax.compute.rows import map_rows
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.core.trees import Tree
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.kernels.calling import AnyModel, bind
 from lightyear_jax.kernels.network_function import Network, as_function, on_one_sample, real_rows
 from lightyear_jax.kernels.structured import DEFAULT_BUDGET, TangentKernel
-from lightyear_jax.models.adapter import as_logits, products_in
+from lightyear_jax.models.adapter import Model, as_logits, products_in
 from lightyear_jax.models.anatomy import Anatomy
 from lightyear_jax.models.linear import Linear
 
@@ -74,6 +77,35 @@ def agreement(
     x, real = real_rows(x, mask)
     a, b = (signature(model, one, x, real, layer, score) for one in (variables_a, variables_b))
     return a.alignment(b)
+
+
+def agreement_with(
+    model: Model, variables: Variables, samples: Samples, rows: int, layer: str | None, score: Score
+) -> Callable[[Variables], Array]:
+    """`agreement` with `variables`, as a function of other variables, on a client's samples.
+
+    The first kernel is formed only once. Each has at most `rows` samples, or pixels.
+
+    >>> from lightyear_jax import build
+    >>> method, federation = build({"model.hidden": 4})
+    >>> model, samples = method.trainer.model, trees.take(federation.validation, 0)
+    >>> own = model.init(jax.random.key(0))
+    >>> round(float(jax.jit(agreement_with(model, own, samples, 16, None, "logits"))(own)), 4)
+    1.0
+    """
+    samples = samples.head(-(-rows // (PIXELS if Task.of(samples.y) is Task.SEGMENTATION else 1)))
+    x, chunk = samples.standardised(samples.x), samples.chunk if samples.lockstep else None
+
+    def signature_of(variables: Variables) -> Signature:
+        if score == "full":
+            return signature(model, variables, x, samples.real, layer, score, chunk)
+        # The final layer has a kernel even if it is frozen or personal.
+        return signature(
+            model.whole, model.complete(variables), x, samples.real, layer, score, chunk
+        )
+
+    own = signature_of(variables)
+    return lambda theirs: own.alignment(signature_of(theirs))
 
 
 def signature(

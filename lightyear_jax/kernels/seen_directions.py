@@ -5,6 +5,8 @@ bias. C = AᵀA/rows is the input factor of its tangent kernel. Where C is small
 nothing that these inputs can show, and that is where a backdoor lives.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -37,46 +39,58 @@ def seen(inputs: Array, step: Array, strength: ArrayLike) -> Array:
         return solve_positive(gram, gram @ step, ridge)
 
 
-def seen_step(model: Model, inputs: list[Array], step: Tree, strength: ArrayLike) -> Tree:
-    """`seen` of a `step` in the parameters. It is zero outside dense and convolution layers."""
-    steps = trees.named_leaves(step)
-    found = {name: jnp.zeros_like(leaf) for name, leaf in steps.items()}
-    for layer, rows in zip(linear_layers(model), inputs, strict=True):
-        # The matrix only rearranges its parameters, so its transpose puts them back.
-        whole, unpack = jax.vjp(layer.matrix, *(steps[name] for name in layer.names))
-        parts = unpack(seen(rows.astype(whole.dtype), whole, strength))
-        found.update(zip(layer.names, parts, strict=True))
-    return trees.rebuilt(step, found.values())
+class SeenDirections(NamedTuple):
+    """What a `model`'s layers see. A convolution gives `positions` random patches an image.
 
+    >>> from lightyear_jax import build
+    >>> [layer.weight for layer in SeenDirections(build({})[0].trainer.model).layers]
+    ['Dense_0/kernel', 'head/kernel']
+    """
 
-def linear_layers(model: Model) -> list[Linear]:
-    return model.anatomy.linear_layers(model.anatomy.parameters())
+    model: Model
+    positions: int = 4
 
+    @property
+    def layers(self) -> list[Linear]:
+        """The dense and convolution layers."""
+        return self.model.anatomy.linear_layers(self.model.anatomy.parameters())
 
-def working_bytes(model: Model, images: int, count: int) -> int:
-    """Two copies of every layer's A, and of the largest system to solve."""
-    sides = [(images * min(count, one.positions), one.fan_in + 1) for one in linear_layers(model)]
-    return 8 * (sum(rows * features for rows, features in sides) + max(map(min, sides)) ** 2)
+    def of_step(self, inputs: list[Array], step: Tree, strength: ArrayLike) -> Tree:
+        """`seen` of a `step` in the parameters. It is zero outside dense and convolution layers."""
+        steps = trees.named_leaves(step)
+        found = {name: jnp.zeros_like(leaf) for name, leaf in steps.items()}
+        for layer, rows in zip(self.layers, inputs, strict=True):
+            # The matrix only rearranges its parameters, so its transpose puts them back.
+            whole, unpack = jax.vjp(layer.matrix, *(steps[name] for name in layer.names))
+            parts = unpack(seen(rows.astype(whole.dtype), whole, strength))
+            found.update(zip(layer.names, parts, strict=True))
+        return trees.rebuilt(step, found.values())
 
+    def work_bytes(self, images: int) -> int:
+        """Two copies of every layer's A, and of the largest system to solve."""
+        sides = [
+            (images * min(self.positions, one.positions), one.fan_in + 1) for one in self.layers
+        ]
+        return 8 * (sum(rows * features for rows, features in sides) + max(map(min, sides)) ** 2)
 
-def layer_inputs(
-    key: Array, model: Model, variables: Variables, samples: Samples, count: int
-) -> list[Array]:
-    """Each layer's A, from `count` random positions of each image. Padding gives rows of zeros."""
-    layers = linear_layers(model)
+    def inputs(self, key: Array, variables: Variables, samples: Samples) -> list[Array]:
+        """Each layer's A, on `samples`. Padding gives rows of zeros."""
+        layers, (model, count) = self.layers, self
 
-    def of_image(pixels: Array, key: Array) -> list[Array]:
-        sample = (variables, samples.standardised(pixels[None]))
-        _, operands = model.anatomy.run(variables["params"], sample, layers)
-        found = []
-        for layer, (operand, _) in zip(layers, operands, strict=True):
-            rows = layer.input_rows(operand)
-            if count < layer.positions:
-                rows = rows[jax.random.randint(key, (count,), 0, layer.positions)]
-            found.append(rows)
-        return found
+        def of_image(pixels: Array, key: Array) -> list[Array]:
+            sample = (variables, samples.standardised(pixels[None]))
+            _, operands = model.anatomy.run(variables["params"], sample, layers)
+            found = []
+            for layer, (operand, _) in zip(layers, operands, strict=True):
+                rows = layer.input_rows(operand)
+                if count < layer.positions:
+                    rows = rows[jax.random.randint(key, (count,), 0, layer.positions)]
+                found.append(rows)
+            return found
 
-    of_images = jax.vmap(for_cpu(lambda pair: of_image(*pair), model.on_cpu))
-    pairs = (samples.x, jax.random.split(key, samples.capacity))
-    found = map_rows(of_images, pairs, samples.walked, samples.chunk or model.chunk)
-    return [jnp.where(samples.real[:, None, None], a, 0).reshape(-1, a.shape[-1]) for a in found]
+        of_images = jax.vmap(for_cpu(lambda pair: of_image(*pair), model.on_cpu))
+        pairs = (samples.x, jax.random.split(key, samples.capacity))
+        found = map_rows(of_images, pairs, samples.walked, samples.chunk or model.chunk)
+        return [
+            jnp.where(samples.real[:, None, None], a, 0).reshape(-1, a.shape[-1]) for a in found
+        ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,21 @@ Scorers = Callable[[Samples, Tree], Callable[[Tree], Array]]
 """(a client's samples, its row of a stack) -> its function of what one neighbour sent."""
 
 _GATHER_OVER_PRODUCT = 32  # gathering one model costs about as much as this many rows of a product
+
+
+class Links(NamedTuple):
+    """A round's graph, as [clients, degree] arrays with a slot for each neighbour.
+
+    Attributes:
+      neighbours: the senders' ids.
+      offered, sent, heard: flags of the messages that could be asked for, that left their sender,
+        and that arrived.
+    """
+
+    neighbours: Array
+    offered: Array
+    sent: Array
+    heard: Array
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,11 @@ class Traffic(struct.PyTreeNode):
 
 
 def payload(tree: Tree, bits: int | None = None) -> int:
-    """The bytes of a tree's float tensors: as they are, or at `bits` a value and a range each."""
+    """The bytes of a tree's float tensors: as they are, or at `bits` a value and a range each.
+
+    >>> payload({"w": jnp.zeros(10)}), payload({"w": jnp.zeros(10)}, bits=4)
+    (40, 13)
+    """
     leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
     if bits is None:
         return trees.nbytes(leaves)

@@ -1,6 +1,7 @@
 """One interface over linen and NNX models."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -35,6 +36,10 @@ class Model:
       frozen, personal: names of leaves, which only a `Divided` model has.
       precision: of the products in `train` and `logits`, by JAX's name; None is its default.
       fixed_norms: the paths of the BatchNorm layers that use their stored statistics in training.
+
+    >>> from lightyear_jax import build
+    >>> build({})[0].trainer.model.final_parameters
+    ['head/bias', 'head/kernel']
     """
 
     on_cpu: bool | None = None
@@ -121,6 +126,23 @@ class Model:
     def final_parameters(self) -> list[str]:
         """The names of the final layer's parameters."""
         return self.anatomy.parameters([self.anatomy.final_layer()])
+
+    @property
+    def head(self) -> frozenset[str]:
+        """The names of the final layer's leaves, such as `params/head/bias`, shared or not."""
+        return frozenset(f"params/{name}" for name in self.whole.final_parameters)
+
+    @cached_property
+    def batch_norms(self) -> dict[str, frozenset[str]]:
+        """The names of the leaves of each layer that has a running variance, by its path."""
+        layers = defaultdict(set)
+        for name in trees.named_leaves(self.shapes):
+            layers[name.partition("/")[2].rpartition("/")[0]].add(name)
+        return {
+            layer: frozenset(leaves)
+            for layer, leaves in layers.items()
+            if any(name.endswith("/var") and not name.startswith("params/") for name in leaves)
+        }
 
     @cached_property
     def chunk(self) -> int:

@@ -1,7 +1,6 @@
 """From the patterns of `model.frozen` and `model.personal` to the model that a run trains."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -91,7 +90,7 @@ def _frozen_norms(model: Model, patterns: Patterns, fixed: Names) -> dict[str, N
     They are frozen if all of the layer's parameters are `fixed`, unless a pattern decides for them.
     """
     found = {}
-    for layer, leaves in batch_norms(model).items():
+    for layer, leaves in model.batch_norms.items():
         parameters = frozenset(filter(_is_parameter, leaves))
         statistics, is_frozen = leaves - parameters, bool(parameters) and parameters <= fixed
         for pattern in patterns:
@@ -100,18 +99,6 @@ def _frozen_norms(model: Model, patterns: Patterns, fixed: Names) -> dict[str, N
         if is_frozen:
             found[layer] = statistics
     return found
-
-
-def batch_norms(model: Model) -> dict[str, Names]:
-    """The leaves of each layer that has a running variance, by its path."""
-    layers = defaultdict(set)
-    for name in trees.named_leaves(model.shapes):
-        layers[_path(name).rpartition("/")[0]].add(name)
-    return {
-        layer: frozenset(leaves)
-        for layer, leaves in layers.items()
-        if any(name.endswith("/var") and not _is_parameter(name) for name in leaves)
-    }
 
 
 def _parameters(model: Model) -> Names:

@@ -2,6 +2,7 @@
 
 from lightyear_jax.core.options import option
 from lightyear_jax.stages.attack import Attack, Attacker
+from lightyear_jax.stages.defence import Defence
 from lightyear_jax.stages.stage import Context, Messages, Stage
 
-__all__ = ["Attack", "Attacker", "Context", "Messages", "Stage", "option"]
+__all__ = ["Attack", "Attacker", "Context", "Defence", "Messages", "Stage", "option"]

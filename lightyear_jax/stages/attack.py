@@ -1,6 +1,7 @@
 """An attack is the stage at which attackers replace what they send."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import chex
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.stages.receivers import Receivers
 from lightyear_jax.stages.stage import Context, Messages, Place, Stage
 from lightyear_jax.training.metrics import Predict
+from lightyear_jax.training.trainer import Trainer
 
 
 class Attacker(struct.PyTreeNode):
@@ -42,6 +44,33 @@ class Attacker(struct.PyTreeNode):
     start: Variables
     observed: Tree
     network: Model = struct.field(pytree_node=False)
+
+
+@dataclass(frozen=True)
+class Receivers:
+    """Each peer, or the one server. Stacks have a row for each, in the shape of a message.
+
+    Attributes:
+      messages, honest: what the round's clients sent, and flags of the honest ones.
+      own: a stack of their models, before they hear anyone.
+      consensus: a stack of the weighted mean of the honest models that each one hears.
+      odds: the weight that each gives to honest senders over that to attackers, if it trusts all.
+      rehearse: a stack of what the attackers might send each -> a stack of their next models. The
+        rule's state stays, its random key is another, and its data is the attackers' in disguise.
+      draw: (key, count) -> so many of the attackers' training samples.
+      variables: a whole model, for the collections that are not sent.
+    """
+
+    messages: Messages
+    honest: Array
+    own: Tree
+    consensus: Tree
+    odds: Array
+    rehearse: Callable[[Tree], Tree]
+    draw: Callable[[Array, int], Samples]
+    variables: Variables
+    trainer: Trainer
+    axis: ClientAxis
 
 
 class Attack(Stage):

@@ -1,4 +1,4 @@
-"""The `[compression]` table: top-k or QSGD on each update, with error feedback."""
+"""The `[compression]` table: top-k or QSGD on each update, or few levels for each weight."""
 
 import math
 from typing import Literal
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from lightyear_jax.compute.coding import largest, placed_bits, unbiased_levels
+from lightyear_jax.compute.coding import Codebook, largest, placed_bits, unbiased_levels
 from lightyear_jax.core import trees
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree, Variables
@@ -17,15 +17,16 @@ from lightyear_jax.stages.stage import Context, Messages, Stage
 
 
 class Compression(Stage):
-    """u = Δ + e; send Q(u); e ← u − Q(u). The parameters form one vector. Buffers go whole."""
+    """u = Δ + e; send Q(u); e ← u − Q(u). The parameters form one vector. Buffers go whole.
+
+    `levels` codes the model itself instead, a tensor at a time, and so keeps no error.
+    """
 
     state_per_client = True
 
-    name: Literal["none", "top_k", "qsgd"] = option(
-        "none", "how updates are compressed", added=True
-    )
+    name: Literal["none", "top_k", "qsgd", "levels"] = option("none", "how updates are compressed")
     share: float = option(0.01, "share of the entries that top_k sends", traced=False, gt=0, le=1)
-    bits: int = option(8, "bits of a magnitude in qsgd, beside its sign", ge=1, le=23)
+    bits: int = option(8, "bits of a level, or of a magnitude in qsgd beside its sign", ge=1, le=23)
     error_feedback: bool = option(True, "keep what was left out, and send it later")
     consensus: float | None = option(
         None, "factor on a peer's step; unset: less as more is left out", traced=True, gt=0, le=1
@@ -36,12 +37,16 @@ class Compression(Stage):
         return self.name != "none"
 
     @property
+    def reads_updates(self) -> bool:  # type: ignore[override]
+        return self.name in ("top_k", "qsgd")
+
+    @property
     def unused(self) -> set[str]:
         used = {
             "share": self.name == "top_k",
-            "bits": self.name == "qsgd",
-            "error_feedback": self.is_on,
-            "consensus": self.is_on and self.error_feedback,
+            "bits": self.name in ("qsgd", "levels"),
+            "error_feedback": self.reads_updates,
+            "consensus": self.reads_updates and self.error_feedback,
         }
         return {key for key, is_used in used.items() if not is_used}
 
@@ -66,8 +71,12 @@ class Compression(Stage):
             sent = scale * unbiased_levels(key, vector, 2**self.bits - 1)
         return as_tree(sent)
 
+    def quantised(self, message: Variables) -> Variables:
+        """Each tensor on 2^bits even levels, from its least value to its greatest."""
+        return dict(jax.tree.map(lambda one: Codebook.of(one).apply(one, self.bits), message))
+
     def init(self, key: Array, model: Variables) -> Tree:
-        return model["params"] if self.error_feedback else None
+        return model["params"] if self.reads_updates and self.error_feedback else None
 
     def apply(
         self, key: Array, state: Tree, messages: Messages, context: Context
@@ -82,11 +91,15 @@ class Compression(Stage):
 
             return lax.cond(present & trees.is_finite(update), coded, lambda: (update, error))  # type: ignore[no-any-return]
 
+        if self.name == "levels":
+            return messages.replace(models=context.each(self.quantised, messages.models)), state
         stacks = (messages.present, messages.keys(key), messages.updates, state)
         updates, state = context.each(send, *stacks)
         return messages.with_updates(updates), state
 
     def message_bytes(self, before: int, model: Variables) -> int:
+        if self.name == "levels":
+            return payload(model, self.bits)
         params = jax.eval_shape(trees.floats, model["params"])
         entries, plain = trees.count(params), payload(model["params"])
         if self.name == "top_k":

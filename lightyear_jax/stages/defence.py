@@ -11,25 +11,35 @@ from lightyear_jax.aggregators.vectors import MAJORITY, Vectors
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.options import option
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.stages.stage import Context, Messages, Roster, Stage
+from lightyear_jax.stages.stage import Context, Messages, Senders, Stage
 
 Step = Literal["arc", "nnm", "bucketing"]
 
 
 class Defence(Stage):
-    """The parameters decide how messages are mixed, and BatchNorm statistics are mixed alike."""
+    """The parameters decide how messages are mixed, and BatchNorm statistics are mixed alike.
+
+    `[defence]` is this stage, placed after all others.
+
+    >>> from lightyear_jax import build
+    >>> method, federation = build({"method.name": "median"}, stages=[Defence(before="nnm")])
+    """
 
     place = "pre_aggregate"
 
-    before: tuple[Step, ...] | Step = option((), "what precedes the rule, in order", added=True)
+    before: tuple[Step, ...] | Step = option((), "what precedes the rule, in order")
     f: int | None = option(
         None, "attackers to withstand; unset: the rule's, or as a cohort expects", traced=True, ge=0
     )
-    bucket_size: int = option(2, "updates that bucketing averages", added=True, ge=1)
+    bucket_size: int = option(2, "updates that bucketing averages", ge=1)
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return (self.before,) if isinstance(self.before, str) else self.before
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.steps)
 
     @property
     def unused(self) -> set[str]:
@@ -40,14 +50,12 @@ class Defence(Stage):
         """How many messages it leaves for the rule."""
         return -(-senders // self.bucket_size ** self.steps.count("bucketing"))  # type: ignore[no-any-return]
 
-    def resolve(self, roster: Roster) -> Self:
-        if not self.steps:
-            return self.replace(f=None)
-        f = roster.withstood if self.f is None else self.f
+    def resolve(self, senders: Senders) -> Self:
+        f = senders.withstood if self.f is None else self.f
         for place, step in enumerate(self.steps):
             if step != "bucketing":
-                n = self.replace(before=self.steps[:place]).inputs(roster.senders)
-                inputs = "clients" if n == roster.senders else "buckets"
+                n = self.replace(before=self.steps[:place]).inputs(senders.count)
+                inputs = "clients" if n == senders.count else "buckets"
                 MAJORITY.refuse_beyond(step, "defence.f", n, f, inputs)
         return self.replace(f=f)
 

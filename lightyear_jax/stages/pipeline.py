@@ -1,8 +1,8 @@
-"""The parts around a rule, and its stages in order, with the keys and the state of each."""
+"""The parts around a method, and its stages in order, with the keys and the state of each."""
 
 from collections import OrderedDict
-from collections.abc import Collection
-from typing import get_args
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Self, cast, get_args
 
 import chex
 import jax
@@ -11,90 +11,120 @@ from flax import struct
 from jax import Array
 
 from lightyear_jax.compute.mapping import ClientAxis
-from lightyear_jax.core import keys, trees
+from lightyear_jax.core import keys, options, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.links.reliability import Reliability
+from lightyear_jax.links.traffic import payload
 from lightyear_jax.stages.attack import Attack
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.defence import Defence
 from lightyear_jax.stages.privacy import Privacy
-from lightyear_jax.stages.stage import Context, Messages, Place, Roster, Stage
+from lightyear_jax.stages.stage import Context, Messages, Place, Senders, Stage
 from lightyear_jax.training.server_optimizer import ServerOptimizer
 
 PLACES: tuple[Place, ...] = get_args(Place)
-SENDING: tuple[Place, ...] = ("privatise", "attack", "compress")
 States = dict[str, Tree]
 """By the stage's name. A stage without a state has no entry."""
+Feature = Literal[
+    "privacy",
+    "compression",
+    "server",
+    "network",
+    "poison",  # an attack on data
+    "tailoring",  # an attack with a message for each receiver
+    "stages",  # any stage or attack that changes what is sent
+    "updates",  # one of those that reads the models from before training
+    "pre_aggregate",  # one of those that a server applies
+]
 
 
 class Pipeline(struct.PyTreeNode):
-    """A stage's name is its config table's, such as `stages.clip`. Its keys derive from that."""
+    """A stage's name is its config table's, such as `stages.clip`. Its keys derive from that.
+
+    `[privacy]`, `[compression]` and `[defence]` are among the `stages`, if they are on.
+    """
 
     attack: Attack
     stages: OrderedDict[str, Stage]
-    defence: Defence = struct.field(default_factory=Defence)
-    network: Reliability = struct.field(default_factory=Reliability)
-    privacy: Privacy = struct.field(default_factory=Privacy)
-    compression: Compression = struct.field(default_factory=Compression)
-    server: ServerOptimizer | None = None
+    links: Reliability
+    server: ServerOptimizer | None
 
-    def resolve(self, roster: Roster) -> "Pipeline":
-        stages = OrderedDict((name, stage.resolve(roster)) for name, stage in self.stages.items())
-        attack, defence = self.attack.resolve(roster), self.defence.resolve(roster)
-        return self.replace(attack=attack, stages=stages, defence=defence)
+    @property
+    def privacy(self) -> Privacy | None:
+        return cast(Privacy | None, self.stages.get("privacy"))
+
+    @property
+    def compression(self) -> Compression | None:
+        return cast(Compression | None, self.stages.get("compression"))
+
+    @property
+    def defence(self) -> Defence | None:
+        return cast(Defence | None, self.stages.get("defence"))
+
+    @property
+    def server_options(self) -> ServerOptimizer:
+        return self.server or ServerOptimizer()
+
+    @property
+    def features(self) -> dict[Feature, str]:
+        """Those that the run uses, each with the part to name in a message."""
+        tables: dict[Feature, object] = {
+            "privacy": self.privacy,
+            "compression": self.compression,
+            "server": self.server,
+            "network": not self.links.is_perfect,
+        }
+        found = {table: f"[{table}]" for table, part in tables.items() if part}
+        found |= {"poison": "[attack]"} if self.attack.poisons_data else {}
+        for name, stage in reversed(self.at().items()):
+            kinds: dict[Feature, bool] = {
+                "stages": True,
+                "updates": stage.reads_updates,
+                "pre_aggregate": stage.place == "pre_aggregate",
+                "tailoring": stage is self.attack and self.attack.tailors,
+            }
+            found |= {kind: f"[{name}] {type(stage).__name__}" for kind in kinds if kinds[kind]}
+        return found
+
+    def resolve(self, senders: Senders) -> Self:
+        stages = OrderedDict((name, stage.resolve(senders)) for name, stage in self.stages.items())
+        return self.replace(attack=self.attack.resolve(senders), stages=stages)
+
+    def with_stage(self, name: str, stage: Stage | None) -> Self:
+        stages = (self.stages | {name: stage}).items()
+        return self.replace(stages=OrderedDict((name, one) for name, one in stages if one))
+
+    def with_options(self, values: Mapping[str, Any]) -> Self:
+        """With these dotted keys of `[attack]`, `[server]` and `[compression]` set."""
+        pipeline = self.replace(attack=self.attack.replace(**options.table(values, "attack")))
+        if server := options.table(values, "server"):
+            pipeline = pipeline.replace(server=self.server_options.replace(**server))
+        if compression := options.table(values, "compression"):
+            pipeline = pipeline.with_stage("compression", Compression(**compression))
+        return pipeline
 
     def at(self, places: Collection[Place] = PLACES) -> dict[str, Stage]:
         """The stages that act at `places`. An attack on data alone has no part here."""
-        named = {**({"attack": self.attack} if self.attack.forges else {}), **self.stages}
-        named |= {"privacy": self.privacy} if self.privacy.is_on else {}
-        named |= {"compression": self.compression} if self.compression.is_on else {}
-        named |= {"defence": self.defence} if self.defence.steps else {}
+        named: dict[str, Stage] = {"attack": self.attack} if self.attack.forges else {}
+        if self.compression and not self.compression.reads_updates:  # levels go first
+            named["compression"] = self.compression
+        named |= self.stages
         return {name: s for place in places for name, s in named.items() if s.place == place}
 
-    def refuse(
-        self, reason: str, among: Collection[Place] = PLACES, of_updates: bool = False
-    ) -> None:
-        """Refuse any stage at the places `among`, or only one that reads updates."""
-        for name, stage in self.at(among).items():
-            if stage.reads_updates or not of_updates:
-                raise InputError(f"[{name}] {type(stage).__name__} has no meaning here: {reason}")
-
-    def refuse_tables(self, reason: str, *tables: str) -> None:
-        """Refuse those of the config's `tables` that are in use."""
-        in_use = {
-            *self.at(),
-            "server" * bool(self.server),
-            "network" * (not self.network.is_perfect),
-        }
-        for table in tables:
-            if table in in_use:
-                raise InputError(f"[{table}] has no meaning here: {reason}")
-
-    def refuse_poison(self, reason: str) -> None:
-        if self.attack.poisons_data:
-            raise InputError(f"[attack] has no meaning here: {reason}")
-
-    def refuse_tailoring(self, reason: str) -> None:
-        if self.attack.tailors:
-            self.refuse(reason, ["attack"])
-
-    def refuse_server_stages(self) -> None:
-        reason = "peers have no server. Choose a server method."
-        self.refuse(reason, ["pre_aggregate"])
-        self.refuse_tables(reason, "privacy", "server")
-
     def init(
-        self, key: Array, shapes: Variables, ids: Array, axis: ClientAxis
+        self, key: Array, model: Variables, message: Variables, ids: Array, axis: ClientAxis
     ) -> tuple[States, States]:
-        """The clients' own states, as stacks, and the shared ones."""
+        """The clients' own states, as stacks, and the shared ones.
+
+        Up to the attack, stages act on the shapes `model`, and from then on on `message`.
+        """
         own, shared = {}, {}
         for name, stage in self.at().items():
 
             def first(key: Array, stage: Stage = stage) -> Tree:
-                return jax.tree.map(
-                    jnp.asarray, stage.init(key, trees.floats(trees.zeros_like(shapes)))
-                )
+                zeros = trees.zeros_like(model if stage.place in PLACES[:2] else message)
+                return jax.tree.map(jnp.asarray, stage.init(key, trees.floats(zeros)))
 
             if stage.state_per_client:
                 own[name] = axis.map(first, keys.per_client(keys.derive(key, f"{name} state"), ids))
@@ -125,10 +155,12 @@ class Pipeline(struct.PyTreeNode):
             messages, states[name] = result
         return messages, _with_leaves(states)
 
-    def message_bytes(self, before: int, shapes: Variables) -> int:
-        for stage in self.at(SENDING).values():
-            before = int(stage.message_bytes(before, shapes))
-        return before
+    def message_bytes(self, message: Variables) -> int:
+        """The size in which a message of these shapes leaves its sender."""
+        size = payload(message)
+        for stage in self.at(PLACES[:-1]).values():
+            size = int(stage.message_bytes(size, message))
+        return size
 
 
 def _with_leaves(states: States) -> States:

@@ -1,7 +1,8 @@
 """The protocol of a stage, and what it is given."""
 
 from collections.abc import Callable
-from typing import ClassVar, Literal, NamedTuple, Self
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
 
 import chex
 import jax
@@ -91,16 +92,17 @@ class Context(struct.PyTreeNode):
         return self.axis.map(fn, *stacks, shared=shared)
 
 
-class Roster(NamedTuple):
+@dataclass(frozen=True)
+class Senders:
     """What is known of every round beforehand.
 
     Attributes:
-      senders, attackers: how many clients send in a round, and how many of them should attack.
+      count, attackers: how many clients send in a round, and how many of them should attack.
       withstood: the f that the rule was given; else `attackers`, and at least 1.
       faces_krum: whether the rule chooses by Krum's score.
     """
 
-    senders: int
+    count: int
     attackers: int
     withstood: int
     faces_krum: bool
@@ -130,7 +132,7 @@ class Stage(Options):
     def check(self, network: Model) -> None:
         """Raise an `InputError` for a model on which the stage has no meaning."""
 
-    def resolve(self, roster: Roster) -> Self:
+    def resolve(self, senders: Senders) -> Self:
         """Refuse a run that the stage cannot serve, and fill in the options that depend on it."""
         return self
 

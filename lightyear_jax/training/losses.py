@@ -96,7 +96,11 @@ def _entropy(log_all: Array, target: Array, options: TrainOptions) -> Array:
 
 
 def proximal(anchor: Tree, strength: Array | float) -> Callable[[Tree], Array]:
-    """The penalty (strength/2) ‖w − anchor‖²."""
+    """The penalty (strength/2) ‖w − anchor‖², for `client.fit`.
+
+    >>> float(proximal(jnp.zeros(2), 0.5)(jnp.array([3.0, 4.0])))
+    6.25
+    """
 
     def penalty(params: Tree) -> Array:
         gap = trees.subtract(params, anchor)

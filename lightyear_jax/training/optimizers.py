@@ -17,6 +17,7 @@ from lightyear_jax.host.plugins import Own
 
 # Schedule-free weights are not those to evaluate or to send.
 _NO_OPTIMIZERS = ("_", "scale_by", "schedule_free")
+TINY = 1e-30  # under a root it changes no step, and keeps the step's derivative finite at zero
 
 
 @functools.cache
@@ -59,6 +60,8 @@ def create(
         before.append(optax.add_decayed_weights(weight_decay))
     if "momentum" in takes and momentum is not None:
         extras["momentum"] = momentum
+    if takes.get("eps_root") == 0:
+        extras["eps_root"] = TINY
     if "key" in takes:
         extras["key"] = 0  # `reseeded` replaces it
     factory = choice.function if isinstance(choice, Own) else named()[choice]

@@ -1,6 +1,6 @@
 """The `[train]` table."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.host.plugins import Own
@@ -13,6 +13,8 @@ Loss = Literal[
 
 
 class TrainOptions(Options):
+    RATE_KEYS: ClassVar = ("lr", "lr_decay", "schedule", "warmup", "step_rounds", "step_factor")
+
     optimizer: str | Own = option("adam", "any optimiser of optax, or a factory of one")
     lr: float = option(1e-3, "learning rate", ge=0)
     lr_decay: float = option(1.0, "factor on the learning rate, once a round", gt=0, le=1)
@@ -35,15 +37,13 @@ class TrainOptions(Options):
     augment: tuple[Augmentation, ...] = option((), "random transforms, applied on the device")
     precision: Literal["float32", "bfloat16"] = option("float32", "type of the training passes")
     schedule: Literal["constant", "cosine", "step"] | Own = option(
-        "constant", "how the learning rate falls over the rounds", added=True
+        "constant", "how the learning rate falls over the rounds"
     )
-    warmup: int = option(
-        0, "rounds in which the learning rate rises", added=True, ge=0, le=1_000_000
-    )
+    warmup: int = option(0, "rounds in which the learning rate rises", ge=0, le=1_000_000)
     step_rounds: int = option(
-        10, "rounds between the drops of the step schedule", added=True, ge=1, le=1_000_000
+        10, "rounds between the drops of the step schedule", ge=1, le=1_000_000
     )
-    step_factor: float = option(0.1, "factor of each drop", added=True, gt=0, le=1)
+    step_factor: float = option(0.1, "factor of each drop", gt=0, le=1)
     label_smoothing: float | None = option(
         None, "share of a label that is spread over all classes", traced=True, ge=0, lt=1
     )

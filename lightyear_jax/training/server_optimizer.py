@@ -29,9 +29,9 @@ class ServerOptimizer(Options):
     """
 
     optimizer: str | Own = option(
-        "sgd", "adam, yogi, adagrad, another of optax, or a factory of one", added=True
+        "sgd", "adam, yogi, adagrad, another of optax, or a factory of one"
     )
-    lr: float = option(1.0, "the server's learning rate", added=True, ge=0)
+    lr: float = option(1.0, "the server's learning rate", ge=0)
     momentum: float | None = option(
         None, "momentum; unset: 0.9 for adam and yogi", traced=True, ge=0, lt=1
     )
@@ -67,7 +67,8 @@ class ServerOptimizer(Options):
         momentum = usual if self.momentum is None else self.momentum
         mean = optax.tree.update_moment(step, state["mean"], momentum, 1)
         square = jax.tree.map(lambda v, d: rule(v, d * d, self.smoothing), state["square"], step)
-        step = jax.tree.map(lambda m, v: self.lr * m / (jnp.sqrt(v) + self.tau), mean, square)
+        roots = jax.tree.map(lambda v: jnp.sqrt(v + optimizers.TINY), square)
+        step = jax.tree.map(lambda m, root: self.lr * m / (root + self.tau), mean, roots)
         return step, {"mean": mean, "square": square}
 
     def _of_optax(self) -> Any:

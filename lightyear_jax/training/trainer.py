@@ -11,14 +11,15 @@ from flax import struct
 from jax import Array, lax
 
 from lightyear_jax.compute.rows import even_chunk, gradient_chunk
-from lightyear_jax.compute.samples import Samples
+from lightyear_jax.compute.samples import Samples, Step
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import plugins
 from lightyear_jax.models.adapter import Model, products_in
 from lightyear_jax.models.divided import Divided, Names
 from lightyear_jax.models.first_layer import AfterFirstLayer
-from lightyear_jax.training import batches, losses, optimizers, sample_space, schedules
+from lightyear_jax.training import losses, metrics, optimizers, sample_space
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
 
@@ -46,11 +47,36 @@ class Trainer(struct.PyTreeNode):
     rounds: int | None = None
 
     def learning_rate(self, round: Array | int) -> Array:
-        return schedules.learning_rate(self.options, round, self.rounds)
+        """lr · lr_decay^t · s(t) · min(1, (t + 1)/(w + 1)), in round t from 0, with w of warm-up.
 
-    def steps(self, samples: Samples) -> Array:
-        """How many steps a round takes."""
-        return self.options.epochs * -(-samples.size // self.options.batch_size)
+        `cosine` has s = ½(1 + cos(π (t − w)/(T − w))), and `step` has s =
+        step_factor^⌊t/step_rounds⌋. An own schedule gives lr · s itself.
+        """
+        options, rounds = self.options, self.rounds
+        schedule, warmup = options.schedule, options.warmup
+        rate = schedule.function(round) if isinstance(schedule, plugins.Own) else options.lr
+        rate *= jnp.power(options.lr_decay, round)
+        if schedule == "cosine":
+            assert rounds is not None
+            done = jnp.maximum(jnp.minimum(round, rounds - 1) - warmup, 0)
+            rate *= jnp.cos(jnp.pi / 2 * done / jnp.maximum(rounds - warmup, 1)) ** 2
+        elif schedule == "step":
+            rate *= jnp.power(options.step_factor, round // options.step_rounds)
+        return jnp.asarray(rate * jnp.minimum(1, (round + 1) / (warmup + 1)) if warmup else rate)
+
+    def span(self, size: Array, round: Array) -> Array:
+        """Kη, for `size` samples. K steps of plain SGD move by −Kη times their mean gradient."""
+        steps = self.options.epochs * -(-size // self.options.batch_size)
+        return steps * self.learning_rate(round)
+
+    def require_plain_sgd(self, what: str) -> None:
+        """For a method that reads a round's mean gradient off its update."""
+        train = self.options
+        if train.optimizer != "sgd" or train.momentum or train.clip_norm or not train.lr:
+            raise InputError(
+                f"{what} hold only under plain SGD. Set train.optimizer = sgd "
+                "and train.lr above 0, and unset train.momentum and train.clip_norm."
+            )
 
     def new_optimizer(self, variables: Variables) -> Tree:
         return self._optimizer(0).init(trees.floats(self.model.join(variables)["params"]))
@@ -142,6 +168,10 @@ class Trainer(struct.PyTreeNode):
         """[capacity]: each sample's loss in evaluation mode."""
         return jnp.asarray(samples.map(partial(self._losses, variables, samples.class_weights)))
 
+    def calibration(self, variables: Variables, samples: Samples) -> Array:
+        """[3]: accuracy, expected calibration error, and mean confidence."""
+        return metrics.calibration(partial(self.model.logits, variables), samples)
+
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""
         most = samples.chunk if samples.lockstep else None
@@ -177,11 +207,11 @@ class Trainer(struct.PyTreeNode):
         return _summed_gradient(chunk_loss if together > 1 else batch_loss, variables, chunks)
 
     def _epochs(
-        self, step: batches.Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False
+        self, step: Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False
     ) -> Tree:
         def epoch(index: Array, carry: Tree) -> Tree:
             own = jax.random.fold_in(key, index)
-            return batches.fold(step, carry, own, samples, self.options.batch_size, one_batch)
+            return samples.fold(step, carry, own, self.options.batch_size, one_batch)
 
         return lax.fori_loop(0, 1 if one_batch else self.options.epochs, epoch, carry)
 

@@ -1,8 +1,6 @@
 """A run is never taken for another, and never for a stranger to itself."""
 
 import csv
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
@@ -14,12 +12,10 @@ import pytest
 
 from lightyear_jax import InputError, load
 from lightyear_jax.config import loading, parsing
-from lightyear_jax.core import options
 from lightyear_jax.host import fingerprints
 from lightyear_jax.runs.storing.folder import RunFolder
-from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
-from lightyear_jax.training.options import TrainOptions
-from tests.helpers import FIXTURES, ROOT, run_tiny, small_images
+from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION, upgraded
+from tests.helpers import FIXTURES, ROOT, read_lines, run_tiny, small_images
 
 STORED = FIXTURES / "format_1"
 NET = """
@@ -139,28 +135,13 @@ def test_loading_after_the_models_file_changed(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_format_1s_identities_lack_only_the_names():
-    """If this fails after you add a key, declare it with `added=True`."""
+def test_stored_identities_are_todays_once_upgraded():
+    """If this fails after you add a key, give it its earlier value in a new format's upgrade."""
     loaded = {}
-    for digest, settings in json.loads((STORED / "digests.json").read_text()).items():
-        parsed = parsing.load(settings | {"data.source": STORED / "images.npz"})
-        identity = loading.load(parsed, loaded).identity
-        text = json.dumps({k: v for k, v in identity.items() if k[:4] != "the "}, sort_keys=True)
-        assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest, settings
-
-
-def test_an_added_key_counts_only_off_its_default(monkeypatch):
-    def identity(settings):
-        return loading.load(parsing.load(settings)).identity
-
-    class Later(TrainOptions):
-        warmup: int = options.option(0, "rounds of warm-up", added=True)
-
-    before = identity({})
-    monkeypatch.setattr(parsing, "TrainOptions", Later)
-    monkeypatch.setitem(parsing.SECTIONS, "train", Later)
-    assert identity({}) == identity({"train.warmup": 0}) == before
-    assert identity({"train.warmup": 2}) == before | {"train.warmup": 2}
+    for case in read_lines(FIXTURES / "format_2" / "identities.jsonl"):
+        parsed = parsing.load(case["settings"] | {"data.source": STORED / "images.npz"})
+        stored = upgraded({"format_version": 2, "identity": case["identity"]})
+        assert stored["identity"] == loading.load(parsed, loaded).identity
 
 
 def test_listing_the_classes_that_are_found_changes_no_identity():

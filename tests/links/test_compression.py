@@ -3,8 +3,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightyear_jax.compute.coding import kth_largest, quantised, sparse_bits
+from lightyear_jax.compute.coding import kth_largest, sparse_bits
 from lightyear_jax.links.traffic import Traffic
+from lightyear_jax.stages.compression import Compression
 
 kth = jax.jit(kth_largest)
 
@@ -17,7 +18,8 @@ def test_kth_largest(seed, k):
 
 def test_quantisation():
     tensors = [np.array([0.0, 0.4, 0.6, 1.9, 3.0]), np.full(2, 7.0)]
-    assert [t.tolist() for t in quantised(tensors, bits=2)] == [[0, 0, 1, 2, 3], [7, 7]]
+    found = Compression(name="levels", bits=2).quantised({"params": tensors})["params"]
+    assert [t.tolist() for t in found] == [[0, 0, 1, 2, 3], [7, 7]]
 
 
 def test_a_sparse_tensor_takes_the_cheaper_of_a_bitmap_and_indices():

@@ -43,7 +43,7 @@ def test_an_absent_peer_neither_trains_nor_sends_nor_hears():
         start, after = toy.trained(round)
         present, neighbours = np.asarray(info["present"]), toy.federation.graph.neighbours[0]
         sent = present[:, None] & present[neighbours]
-        heard = np.asarray(toy.method.pipeline.network.delivered(KEY, round, neighbours, sent))
+        heard = np.asarray(toy.method.pipeline.links.delivered(KEY, round, neighbours, sent))
         means = [after[[i, *np.asarray(neighbours[i])[heard[i]]]].mean(0) for i in range(5)]
         assert_close(toy.models(round + 1), np.where(present[:, None], means, start), 1e-5)
         assert (toy.models(round + 1) == start)[~present].all()

@@ -6,9 +6,8 @@ import pytest
 
 from lightyear_jax import build
 from lightyear_jax.core.options import Options, option
+from lightyear_jax.methods import KernelMethod
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.methods.rounds.kernel_round import NtkRule
-from lightyear_jax.methods.rounds.rule import Traits
 from tests.helpers import (
     TINY,
     assert_close,
@@ -28,9 +27,9 @@ OWN["fedbn"] = {"model.name": "cnn", "model.channels": [4], "model.batch_norm": 
 def settings_of(name):
     rule = METHODS[name]
     graph = (
-        {"topology.name": "ring", "topology.dynamic": True} if Traits.of(rule).uses_graph else {}
+        {"topology.name": "ring", "topology.dynamic": True} if rule().needs.links == "graph" else {}
     )
-    train = {} if issubclass(rule, NtkRule) else SGD | OWN.get(name, {})
+    train = {} if issubclass(rule, KernelMethod) else SGD | OWN.get(name, {})
     return {"method.name": name, "checkpoint.every": 2, **graph, **train}
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from lightyear_jax import build
 from lightyear_jax.core import trees
-from lightyear_jax.methods.server.fedvg import FedVg
+from lightyear_jax.methods import FedVg
 from lightyear_jax.models.weights.namings import NAMINGS
 from tests.helpers import ROOT, assert_close, small_images
 from tests.programs import KEY

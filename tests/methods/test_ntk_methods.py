@@ -8,8 +8,8 @@ from scipy.integrate import solve_ivp
 from scipy.special import softmax
 
 from lightyear_jax import InputError
-from lightyear_jax.methods.rounds import kernel_sides
-from lightyear_jax.methods.rounds.turn import Turn
+from lightyear_jax.core import keys
+from lightyear_jax.methods.rounds import pooling
 from tests.helpers import NormalisedCNN, assert_close, discs, flat, run_tiny
 from tests.methods import toy as plain
 from tests.methods.toy import CLIENTS, CUTS, KEY, ROUNDS, Toy
@@ -69,13 +69,13 @@ def test_ntk_dfl():
     [([1200] * 30, ()), ([2400] + [400] * 11, (400,)), ([90, 20, 20], ()), ([1200, 1150], ())],
 )
 def test_only_sides_that_save_much_are_compiled(needs, sides):
-    assert kernel_sides.shorter_sides(np.array(needs), max(needs)) == sides
+    assert pooling.shorter_sides(np.array(needs), max(needs)) == sides
 
 
 def test_each_neighbourhood_of_a_star_evolves_on_its_own_side(monkeypatch):
-    monkeypatch.setattr(kernel_sides, "LEAST_SIDE", 1)
+    monkeypatch.setattr(pooling, "LEAST_SIDE", 1)
     toy = Toy("ntk_dfl", TIGHT | {"topology.name": "star"}, train={})
-    assert toy.method.shorter
+    assert len(toy.method.algorithm.pooling.sides) > 1
     check(toy, lambda t, group, start: evolved(start, [toy.train[k] for k in group], t))
 
 
@@ -98,8 +98,9 @@ def test_momentum_is_averaged_and_counted():
 def test_batching_and_subsampling_use_disjoint_parts_of_half_the_data():
     toy = Toy("ntk_dfl", LINE | {"method.batches": 2, "method.subsample": 2}, train={})
     used = -(-toy.sizes // 2)
-    turns = [Turn(KEY, t, toy.federation, toy.federation.ids) for t in range(ROUNDS)]
-    orders = [np.asarray(toy.method.pool(turn, toy.federation.train).orders) for turn in turns]
+    seeds = [keys.per_client(keys.derive(KEY, "samples", t), np.arange(5)) for t in range(ROUNDS)]
+    shuffle = jax.vmap(partial(keys.shuffled, capacity=toy.federation.train.capacity))
+    orders = [np.asarray(shuffle(one, toy.sizes)) for one in seeds]
     assert sorted(orders[0][0, : toy.sizes[0]]) == list(range(toy.sizes[0]))
     assert (orders[0] != orders[1]).any()
 

@@ -82,8 +82,8 @@ def test_a_faint_filter_keeps_all_that_the_images_can_show_and_drops_the_rest(ki
     def effects():
         variables, other = (model.init(jax.random.key(seed)) for seed in (0, 1))
         step = jax.tree.map(lambda leaf: leaf + 0.1, other["params"])
-        inputs = seen_directions.layer_inputs(KEY, model, variables, samples, 1000)
-        seen = seen_directions.seen_step(model, inputs, step, 1e-4)
+        directions = seen_directions.SeenDirections(model, positions=1000)
+        seen = directions.of_step(directions.inputs(KEY, variables, samples), step, 1e-4)
         linear = jax.tree.map(lambda whole, part: whole * part.any(), step, seen)
 
         def logits(params):

@@ -93,7 +93,7 @@ class Toy:
 
     def over(self, network, round):
         """The state and info that would have followed `round` rounds on another network."""
-        method = self.method.replace(pipeline=self.method.pipeline.replace(network=network))
+        method = self.method.replace(pipeline=self.method.pipeline.replace(links=network))
         return _step(method, self.states[round], self.federation)
 
     def neighbours(self, round, client):

@@ -11,7 +11,6 @@ from lightyear_jax import InputError, build, load
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import trees
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.preparing.experiment import prepare
@@ -82,8 +81,8 @@ def test_every_method_holds_frozen_parameters_once(name):
     more = {"network.dropout": 0.1, "compute.devices": 2}
     placed = Programs(*built(settings_of(name) | DEEP | divided | more), seed=0)
     method, federation, key = placed.method, placed.federation, programs.KEY
-    before = programs.placed_state(method, federation.axis)
-    after, _ = jax.eval_shape(Round.step, method, key, before, federation)
+    before = programs.placed_state(method, federation)
+    after, _ = jax.eval_shape(type(method).step, method, key, before, federation)
     assert jax.tree.map(jnp.shape, after) == jax.tree.map(jnp.shape, before)
     holders = [name for name in trees.named_leaves(after) if "Conv_0/kernel" in name]
     assert holders == ["shared/frozen/params/Conv_0/kernel"]
@@ -103,7 +102,7 @@ def test_every_attack_takes_a_divided_model(attack):
     settings = {"method.name": name, "attack": {"name": attack, "clients": 1}}
     divided = {"model.frozen": "Dense_0/kernel", "model.personal": "Dense_0/bias"}
     method, federation = built(settings | divided)
-    state = programs.placed_state(method, federation.axis)
+    state = programs.placed_state(method, federation)
     traced = jax.make_jaxpr(method.step)(programs.KEY, state, federation).jaxpr
     assert not [v for e, _ in programs.equations(traced) for v in e.outvars if _is_stack(v)]
 

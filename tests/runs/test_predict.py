@@ -93,7 +93,8 @@ def test_features_are_never_rescaled():
     ],
 )
 def test_the_white_of_a_run_of_format_1(stored, white):
-    assert upgrades.preprocessing(stored | {"image": [7, 7, len(stored["mean"])]})["white"] == white
+    stored = stored | {"format_version": 1, "classes": [], "image": [7, 7, len(stored["mean"])]}
+    assert upgrades.upgraded(stored)["white"] == white
 
 
 def test_a_run_that_stored_no_white_task_or_coding(tmp_path):

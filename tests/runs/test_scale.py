@@ -12,7 +12,7 @@ from lightyear_jax.compute.samples import Listing
 from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
-from lightyear_jax.methods.rounds.turn import sample_cohort
+from lightyear_jax.methods.rounds import sampling
 from lightyear_jax.runs.placing import placement
 from lightyear_jax.runs.placing.compiled import Programs
 from tests.helpers import TINY, assert_close, run_tiny, slow, small_images
@@ -47,7 +47,7 @@ def test_listed_rows_give_what_copies_give(monkeypatch, settings):
 
 def test_a_large_populations_cohort_is_uniform_and_never_lists_the_population():
     def sample(round):
-        return sample_cohort(KEY, round, 200_000, 2000)
+        return sampling.fixed_size(KEY, round, 200_000, 2000).ids
 
     assert all(
         var.aval.size < 5000

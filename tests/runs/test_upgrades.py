@@ -47,7 +47,7 @@ def test_a_schedule_over_the_total_may_still_be_lengthened(tmp_path):
 def test_a_stored_target_is_named_by_its_label():
     identity = {"attack.name": "class_drop", "attack.target": 1}
     stored = {"format_version": 1, "identity": identity, "classes": ["1", "2", "3"]}
-    assert upgrades.description(stored)["identity"]["attack.target"] == 2
+    assert upgrades.upgraded(stored)["identity"]["attack.target"] == 2
 
 
 def test_who_has_no_score_is_read_from_the_list_of_clients():

@@ -11,7 +11,7 @@ from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.adapter import LinenModel
 from lightyear_jax.stages import Context, Messages
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
-from lightyear_jax.stages.stage import Roster
+from lightyear_jax.stages.stage import Senders
 from tests.helpers import (
     FIXTURES,
     TINY,
@@ -111,7 +111,7 @@ def test_alie():
 
 def test_alies_own_z():
     # Baruch's example: of 50 workers 24 attack, so s = 2 and z = Φ⁻¹(24/26).
-    assert ATTACKS["alie"](z="paper").resolve(Roster(50, 24, 24, False)).z == pytest.approx(
+    assert ATTACKS["alie"](z="paper").resolve(Senders(50, 24, 24, False)).z == pytest.approx(
         1.4261, 1e-4
     )
     with pytest.raises(InputError, match=r"3 of 5 do. Give attack\.z a number"):
@@ -164,7 +164,7 @@ def test_fang_halves_its_step_until_krum_picks_it(seed):
         if krums_index(np.vstack([honest, *[wanted] * 3]), 3) >= 8:
             break
         scale /= 2
-    attack = ATTACKS["fang"]().resolve(Roster(11, 3, 3, faces_krum=True))
+    attack = ATTACKS["fang"]().resolve(Senders(11, 3, 3, faces_krum=True))
     assert scale > 1e-3
     assert_close(on_vectors(attack, x, 3)[0][-1], wanted, 1e-5)
 

@@ -1,7 +1,5 @@
 """Client-level differential privacy."""
 
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
@@ -10,8 +8,7 @@ from scipy import stats
 from lightyear_jax import InputError, build
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.core import accounting
-from lightyear_jax.methods.rounds import private_mean
-from lightyear_jax.methods.rounds.turn import Turn
+from lightyear_jax.methods.rounds import private_mean, sampling
 from tests.helpers import (
     TINY,
     NormalisedCNN,
@@ -80,11 +77,9 @@ def test_no_message_moves_the_sum_by_more_than_the_clip(settings):
 
 
 def test_clients_join_independently_and_spread_over_the_slots():
-    federation = SimpleNamespace(clients=400)
-
     def of_round(round):
-        turn = Turn.of_volunteers(KEY, round, federation, 20, 72)
-        return turn.ids, turn.present
+        sample = sampling.poisson(KEY, round, 400, 20, 72)
+        return sample.ids, sample.joined
 
     ids, present = map(np.asarray, jax.vmap(of_round)(np.arange(3000)))
     counts = present.sum(1)

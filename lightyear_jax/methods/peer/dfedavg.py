@@ -1,7 +1,36 @@
-"""DFedAvg (Sun, Li and Wang, 2022)."""
+"""DFedAvg and DFedAvgM (Sun, Li and Wang, 2022)."""
 
-from lightyear_jax.methods.parts.gossip import Gossip
+from typing import Literal
+
+from lightyear_jax.methods import Client, Info, Needs, PeerRound, PeerRule, State, option
 
 
-class DFedAvg(Gossip):
+class DFedAvg(PeerRule):
     """Train, then average with all neighbours."""
+
+    bits: int | None = option(None, "quantise each tensor sent to this many bits", ge=1, le=24)
+    weighting: Literal["uniform", "size", "metropolis"] = option(
+        "uniform", "weights of the average"
+    )
+
+    @property
+    def needs(self) -> Needs:
+        levels = {"compression.name": "levels", "compression.bits": self.bits} if self.bits else {}
+        return super().needs.but(scores="nothing", weighting=self.weighting, presets=levels)
+
+    def run_round(self, round: PeerRound) -> tuple[State, Info]:
+        inbox = round.send(round.train(self.train))
+        return round.finish({"model": inbox.mix(inbox.weights(self.weighting))})
+
+
+class DFedAvgM(DFedAvg):
+    """DFedAvg with heavy-ball momentum, which starts from zero each round."""
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(
+            defaults={"train.optimizer": "sgd", "train.lr": 0.01, "train.momentum": 0.9}
+        )
+
+    def train(self, client: Client) -> Client:
+        return client.replace(optimizer=client.trainer.new_optimizer(client.model)).fit()

@@ -1,49 +1,63 @@
 """DisPFL (Dai et al., 2022): personal sparse models."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lightyear_jax.compute.coding import largest, sparse_bits
-from lightyear_jax.compute.mapping import ClientAxis
-from lightyear_jax.core import keys, trees
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.links.traffic import payload
-from lightyear_jax.methods import Client, PeerRule, option
-from lightyear_jax.methods.parts.gossip import bits_option, in_bits
-from lightyear_jax.methods.rounds.gathering import Gathering
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods import (
+    Client,
+    DFedAvg,
+    Facts,
+    Info,
+    Needs,
+    PeerRound,
+    PeerRule,
+    State,
+    Tree,
+    Variables,
+    keys,
+    largest,
+    option,
+    payload,
+    same_as,
+    sparse_bits,
+    trees,
+)
+
+_TRAINING = {
+    "train.optimizer": "sgd",
+    "train.lr": 0.1,
+    "train.lr_decay": 0.998,
+    "train.batch_size": 10,
+    "train.weight_decay": 0.0005,
+}
 
 
 class DisPfl(PeerRule):
     """Train under a personal mask, prune and regrow it, then take w_i = m_i ⊙ Σ w_j / Σ m_j."""
 
-    train_defaults: ClassVar[Mapping[str, Any]] = {
-        "optimizer": "sgd",
-        "lr": 0.1,
-        "lr_decay": 0.998,
-        "batch_size": 10,
-        "weight_decay": 5e-4,
-    }
-    uses_total_rounds = True
-    selective = False
-
-    bits: int | None = bits_option()
+    bits: int | None = same_as(DFedAvg, "bits")
     density: float = option(0.5, "share of the weights that a mask keeps", traced=False, gt=0, le=1)
     prune: float = option(
         0.5, "share of a mask that moves in round 0; then by a cosine", ge=0, le=1
     )
 
-    def resolve(self, facts: RunFacts) -> Self:
-        facts.pipeline.refuse_tailoring(
-            "dispfl reads each message under its sender's mask. Choose another attack or method."
+    @property
+    def needs(self) -> Needs:
+        levels = {"compression.name": "levels", "compression.bits": self.bits} if self.bits else {}
+        return super().needs.but(
+            scores="nothing", total_rounds=True, presets=levels, defaults=_TRAINING
         )
+
+    def resolve(self, facts: Facts) -> Self:
+        reason = "dispfl reads each message under its sender's mask."
+        facts.refuse(f"{reason} Choose another attack or method.", "tailoring")
+        facts.refuse(f"{reason} Set method.bits, or choose another method.", "compression")
         return self
 
     def new_memory(self, key: Array, model: Variables) -> Tree:
@@ -76,36 +90,40 @@ class DisPfl(PeerRule):
             model=with_params(_masked(_masked(client.params, mask), moved)), memory=moved
         )
 
-    def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
-        peers, exchange = gathering.peers, gathering.exchange
+    def run_round(self, round: PeerRound) -> tuple[State, Info]:
+        trained = round.train(self.train)
+        inbox = round.send(trained, self._mask_bytes(round.trainer.model.shapes["params"]))
+        masks = round.own["memory"]
 
         def with_counts(variables: Tree) -> Tree:
             ones = jax.tree.map(jnp.ones_like, variables)
-            return tuple(
-                {**t, "params": _masked(t["params"], peers.memory)} for t in (variables, ones)
-            )
+            return [
+                {**tree, "params": _masked(tree["params"], masks)} for tree in (variables, ones)
+            ]
 
-        everyone = exchange.mask.astype(jnp.float32)
-        exchange = dataclasses.replace(exchange, sent=with_counts(exchange.sent))
-        mean = _ratio(*exchange.add(with_counts(self.shared_floats(peers.model)), everyone))
-        return {**mean, "params": _masked(mean["params"], peers.memory)}, everyone, everyone
+        sums = inbox.carrying(with_counts(inbox.sent)).add(
+            with_counts(inbox.own), 1.0 * inbox.heard
+        )
+        mean = _ratio(*sums)
+        return round.finish(
+            {"model": inbox.adopt(mean | {"params": _masked(mean["params"], masks)})}
+        )
 
-    def global_model(self, mean: Callable[[Tree], Tree], per_client: dict[str, Tree]) -> Variables:
+    def global_model(self, state: State, mean: Callable[[Tree], Tree]) -> Variables:
         """Each weight's mean over the clients that hold it."""
-        model = mean(per_client["model"])
-        holders = mean(jax.tree.map(lambda mask: mask.astype(jnp.float32), per_client["memory"]))
+        model = mean(state.per_client["model"])
+        holders = mean(jax.tree.map(jnp.float32, state.per_client["memory"]))
         return dict(trees.merge({"params": _ratio(trees.floats(model["params"]), holders)}, model))
 
-    def encode(self, sent: Tree, axis: ClientAxis) -> Tree:
-        return in_bits(sent, self.bits, axis)
-
-    def message_bytes(self, shared: Variables) -> int:
-        tensors = [leaf for leaf in jax.tree.leaves(shared["params"]) if payload(leaf)]
-        total = payload({**shared, "params": None}, self.bits)
+    def _mask_bytes(self, params: Tree) -> int:
+        """What the masks add to a message, less the weights that they leave out."""
+        tensors, total = [leaf for leaf in jax.tree.leaves(params) if payload(leaf)], 0
         for leaf, kept in zip(tensors, erk_counts(tensors, self.density), strict=True):
             share = None if kept == leaf.size else kept / leaf.size
-            bits = sparse_bits(leaf.size, share, self.bits or 8 * leaf.dtype.itemsize)
-            total += -(-bits // 8) + (8 if self.bits else 0)
+            bits = self.bits or 8 * leaf.dtype.itemsize
+            total += math.ceil(sparse_bits(leaf.size, share, bits) / 8) - math.ceil(
+                leaf.size * bits / 8
+            )
         return total
 
 

@@ -4,15 +4,25 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from lightyear_jax.core import keys, trees
-from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods import Peer, PeerRule, option
-from lightyear_jax.methods.rounds.gathering import Gathering, Scorer
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax import InputError
+from lightyear_jax.methods import (
+    Facts,
+    Inbox,
+    Info,
+    Peer,
+    PeerRound,
+    PeerRule,
+    Scorer,
+    State,
+    Tree,
+    Variables,
+    keys,
+    option,
+    resolved,
+    trees,
+)
 
 
 class FedFomo(PeerRule):
@@ -23,14 +33,12 @@ class FedFomo(PeerRule):
     Its memory is its row of P − I.
     """
 
-    _hidden = (*PeerRule._hidden, "clients")
-
     downloads: int = option(5, "models that a peer weighs, with its own among them", ge=1)
     explore: float = option(0.3, "chance in round 1 that a download is random", ge=0, le=1)
     explore_decay: float = option(0.05, "how much that chance falls each round", ge=0)
-    clients: int = struct.field(pytree_node=False, default=0)
+    clients: int = resolved(0)
 
-    def resolve(self, facts: RunFacts) -> Self:
+    def resolve(self, facts: Facts) -> Self:
         if not facts.validation_sizes.any():
             raise InputError("fedfomo weighs models on validation data. Give data.split some.")
         return self.replace(clients=facts.clients)
@@ -47,30 +55,19 @@ class FedFomo(PeerRule):
 
         return gain
 
-    def requested(self, gathering: Gathering) -> Array:
-        return self._candidates(gathering)[:, 1:]
+    def run_round(self, round: PeerRound) -> tuple[State, Info]:
+        inbox = round.send(round.train(), request=lambda offers: self._candidates(offers)[:, 1:])
+        scores = inbox.scores(self.scorer)
+        own = inbox.each(lambda peer: self.scorer(peer)(peer.model), on="validation")
+        gains = jnp.column_stack([jnp.where(self._candidates(inbox)[:, 0], own, 0), scores])
+        gains = jnp.where(jnp.isfinite(gains), gains, 0)  # of a model that is unseen or broken
+        weights, ids = jax.vmap(trees.normalised)(jnp.maximum(gains, 0))[:, 1:], _ids(inbox)
+        affinities = round.own["memory"].at[ids[:, :1], ids].add(gains)
+        after = {"model": inbox.mix(weights), "memory": affinities}
+        return round.finish(after, info=inbox.choices(weights, scores))
 
-    def combine(self, gathering: Gathering) -> tuple[Tree, Array, Array]:
-        scores = gathering.scores(self.scorer)
-        gains = self._gains(gathering, scores)
-        weights = jax.vmap(trees.normalised)(jnp.maximum(gains, 0))[:, 1:]
-        own = self.shared_floats(gathering.peers.model)
-        return gathering.exchange.mix(own, weights), weights, scores
-
-    def remembered(
-        self, gathering: Gathering, weights: Array, scores: Array, models: Variables
-    ) -> Tree:
-        ids = _ids(gathering)
-        return gathering.peers.memory.at[ids[:, :1], ids].add(self._gains(gathering, scores))
-
-    def _gains(self, gathering: Gathering, scores: Array) -> Array:
-        """[clients, 1 + degree] w_j, the own first. Zero for a model that is unseen or broken."""
-        own = gathering.each_validating(lambda peer: self.scorer(peer)(peer.model))
-        gains = jnp.column_stack([jnp.where(self._candidates(gathering)[:, 0], own, 0), scores])
-        return jnp.where(jnp.isfinite(gains), gains, 0)
-
-    def _candidates(self, gathering: Gathering) -> Array:
-        """[clients, 1 + degree] flags, the own first."""
+    def _candidates(self, inbox: Inbox) -> Array:
+        """[n, 1 + degree] flags, the own first."""
 
         def chosen(key: Array, ids: Array, offered: Array, affinity: Array, round: Array) -> Array:
             offered = jnp.append(True, offered)
@@ -81,13 +78,12 @@ class FedFomo(PeerRule):
             best = offered & (_ranks(luck, -affinity, ~offered) < self.downloads - explored)
             return offered & (_ranks(luck, ~best, ~offered) < self.downloads)
 
-        peers, ids = gathering.peers, _ids(gathering)
-        return jax.vmap(chosen)(gathering.keys, ids, gathering.offered, peers.memory, peers.round)
+        peers, seeds = inbox.peers, inbox.round.keys("rule")
+        return jax.vmap(chosen)(seeds, _ids(inbox), inbox.links.offered, peers.memory, peers.round)
 
 
-def _ids(gathering: Gathering) -> Array:
-    neighbours = gathering.exchange.neighbours
-    return jnp.column_stack([jnp.arange(len(neighbours)), neighbours])
+def _ids(inbox: Inbox) -> Array:
+    return jnp.column_stack([inbox.peers.id, inbox.peers.neighbours])
 
 
 def _ranks(*criteria: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The kinds of round, and what their rules are given."""
+"""The core: the steps of a round, and what binds a method to a run."""

@@ -58,3 +58,25 @@ class Client(struct.PyTreeNode):
             self.key, self.model, self.optimizer, self.samples, self.round, **hooks
         )
         return self.replace(model=model, optimizer=optimizer)
+
+
+class Trained(struct.PyTreeNode):
+    """Stacks of what the clients bring to `send`. An absent one's model is its `start`.
+
+    Attributes:
+      start, model: the variables before and after this round's training.
+      poisoned: the same, where attackers trained a second model to send in place of their own.
+      report: what each client's `train` reported.
+
+    >>> Trained(start={"params": 1.0}, model={"params": 3.0}).outgoing
+    {'params': 3.0}
+    """
+
+    start: Variables
+    model: Variables
+    poisoned: Variables | None = None
+    report: Tree = None
+
+    @property
+    def outgoing(self) -> Variables:
+        return self.poisoned or self.model

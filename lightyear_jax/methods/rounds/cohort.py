@@ -1,11 +1,12 @@
 """What a server receives in a round."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from lightyear_jax.aggregators.vectors import Vectors
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
@@ -52,9 +53,9 @@ class Cohort(struct.PyTreeNode):
     validation: Samples | None
     population: int = struct.field(pytree_node=False)
     axis: ClientAxis = struct.field(pytree_node=False)
-    key: Array | None = None
-    present: Array | bool = True
-    start: Variables | None = None
+    key: Array
+    present: Array
+    start: Variables
 
     @property
     def finite(self) -> Array:
@@ -65,11 +66,9 @@ class Cohort(struct.PyTreeNode):
         """A stack as [cohort, parameters], with zeros in the rows of models that are not finite."""
         return jnp.where(self.finite[:, None], trees.as_matrix(trees.floats(stack)), 0)
 
-    @property
-    def vectors(self) -> Vectors:
-        """The updates, for a rule that counts a broken one among its f, but not an absent one."""
-        count = jnp.broadcast_to(self.present, self.ids.shape).sum()
-        return Vectors(self.matrix(self.updates), self.finite, count)
+    def each(self, fn: Callable[..., Tree], *stacks: Tree, shared: tuple[Tree, ...] = ()) -> Tree:
+        """`fn(*rows, *shared)` for each message, within the memory plan."""
+        return self.axis.map(fn, *stacks, shared=shared)
 
     def as_params(self, vector: Array) -> Tree:
         """[parameters] numbers, in the shape of θ."""
@@ -79,7 +78,12 @@ class Cohort(struct.PyTreeNode):
         """FedAvg's weights over the clients `kept`."""
         return trees.normalised(jnp.where(kept, self.sizes, 0))
 
+    def among_present(self, weights: Array) -> Array:
+        """[cohort] weights with the same total, and none for a message that was not heard."""
+        kept = jnp.where(self.present, weights, 0)
+        total = jnp.where(jnp.isfinite(weights), weights, kept).sum()
+        return kept * jnp.where(kept.sum() != 0, total / jnp.where(kept.sum(), kept.sum(), 1), 1)
 
-def unit_rows(rows: Array) -> Array:
-    lengths = jnp.linalg.norm(rows, axis=1, keepdims=True)
-    return rows / jnp.where(lengths > 0, lengths, 1)
+    def overall(self, weights: Tree) -> Array:
+        """[cohort]: each client's weight, averaged over tensors if they have their own."""
+        return jnp.stack(jax.tree.leaves(weights)).astype(jnp.float32).mean(0)

@@ -27,7 +27,7 @@ class Federation(struct.PyTreeNode):
     The client axis is padded to divide among the devices. The extra rows have no data and no edges.
 
     Attributes:
-      train, validation, test: each client's own splits. Only a `ServerRound` may get listings.
+      train, validation, test: each client's own splits. A server's round may get listings.
       shared_validation: the server's validation set, for methods that use one.
       global_test: the source's test set, if it has one.
       graph: None for methods with a server.

@@ -1,38 +1,17 @@
 """The protocol that every method follows."""
 
-from typing import Required, TypedDict
+from typing import Any, ClassVar
 
 from flax import struct
 from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.links.traffic import Traffic
 from lightyear_jax.methods.rounds.federation import Federation
 
-
-class Info(TypedDict, total=False):
-    """A round's diagnostics. Each kind of round gives the keys that it has.
-
-    Attributes:
-      bytes_sent: read it outside `jit`, with `int()` or `.total`.
-      neighbours, accepted, scores: [clients, degree], from a peer rule that selects.
-      cohort, weights: [cohort] ids and weights, from a server.
-      present: flags of the clients, or of the cohort, that took part, if any can be absent.
-      best_step: the t that each kernel evolution chose.
-
-    >>> int(Info(bytes_sent=4 * 1000)["bytes_sent"])
-    4000
-    """
-
-    bytes_sent: Required[Traffic | Array | int]
-    neighbours: Array
-    accepted: Array
-    scores: Array
-    cohort: Array
-    weights: Array
-    present: Array
-    best_step: Array
+Parts = dict[str, Tree]
+Info = dict[str, Any]
+"""A round's diagnostics. Read its `bytes_sent` outside `jit`, with `int()` or `.total`."""
 
 
 class State(struct.PyTreeNode):
@@ -48,9 +27,14 @@ class State(struct.PyTreeNode):
     State(round=1, per_client={}, shared={'model': 'new', 'velocity': 0.0})
     """
 
-    round: Array
-    per_client: dict[str, Tree]
-    shared: dict[str, Tree]
+    round: Any
+    per_client: Parts
+    shared: Parts
+
+    @property
+    def model_parts(self) -> tuple[Variables, Variables]:
+        """The collections that all clients have in common, and a stack of their own."""
+        return self.shared.get("model", {}), self.per_client.get("model", {})
 
     def updated(self, per_client: Tree = None, shared: Tree = None) -> "State":
         """With these entries replaced."""
@@ -67,7 +51,11 @@ class Method(struct.PyTreeNode):
     """Pure functions that run a federation, under any `jit`, `vmap` or `scan`.
 
     A method is a pytree whose leaves are its float options. `run` also takes any other object
-    with `init`, `step`, `global_model` and `client_models`.
+    with `init`, `step`, `global_model` and `client_models`. One that you write by hand decides
+    what is sent, so no attack or stage can act on it: for those, write an `Algorithm`.
+
+    Attributes:
+      uses_graph, needs_shared_validation: whether the federation gets a graph, and that set.
 
     >>> import jax
     >>> from lightyear_jax import build
@@ -76,6 +64,9 @@ class Method(struct.PyTreeNode):
     >>> jax.eval_shape(method.client_models, state)["params"]["head"]["bias"].shape
     (3, 10)
     """
+
+    uses_graph: ClassVar[bool] = True
+    needs_shared_validation: ClassVar[bool] = False
 
     clients: int = struct.field(pytree_node=False)
 
@@ -98,4 +89,4 @@ class Method(struct.PyTreeNode):
 
     def model_parts(self, state: State) -> tuple[Variables, Variables]:
         """The variables that all clients have in common, and a padded stack of their own."""
-        return state.shared.get("model", {}), state.per_client.get("model", {})
+        return state.model_parts

@@ -10,8 +10,9 @@ from jax import Array
 from lightyear_jax.core import accounting, trees
 from lightyear_jax.core.errors import InputError, refuse_new, warn
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax.methods.rounds.needs import Facts, Needs
 from lightyear_jax.stages.pipeline import Pipeline
+from lightyear_jax.stages.privacy import Privacy
 
 _OVERFLOW = 1e-18  # the chance that more clients join a round than it has room for
 _CROWDED = 0.05  # the chance that they overflow its usual room
@@ -39,15 +40,15 @@ class PrivateMean(struct.PyTreeNode):
     gap: str | None = struct.field(pytree_node=False)
 
     @classmethod
-    def plan(cls, facts: RunFacts, cohort: int, is_mean: bool, message: Variables) -> "PrivateMean":
-        privacy = facts.pipeline.privacy
-        rate = cohort / facts.clients * facts.pipeline.network.arrival
+    def plan(cls, privacy: Privacy, facts: Facts, needs: Needs) -> "PrivateMean":
+        cohort, message = needs.cohort or facts.clients, needs.sent(facts.model.shapes)
+        rate = cohort / facts.clients * facts.pipeline.links.arrival
         if not rate:
             raise InputError(
                 "No client is ever heard, so [privacy] has no mean to take. Lower network.dropout "
                 "and network.link_loss below 1."
             )
-        is_mean &= not facts.pipeline.at(["pre_aggregate"])
+        is_mean = needs.fixed_sum and not (needs.message or facts.uses("pre_aggregate"))
         gap, noise = _gap(facts.pipeline, is_mean, message), privacy.noise
         if privacy.epsilon is not None:
             if gap:
@@ -89,12 +90,14 @@ class PrivateMean(struct.PyTreeNode):
 
 
 def _gap(pipeline: Pipeline, is_mean: bool, message: Variables) -> str | None:
-    if pipeline.stages:
-        return f"[{next(iter(pipeline.stages))}] may mix clients' updates. Remove it"
-    if pipeline.defence.steps:
-        return "[defence] mixes clients' updates. Remove it"
+    for name in pipeline.stages:
+        if name not in ("privacy", "compression"):
+            return f"[{name}] may mix clients' updates. Remove it"
     if not is_mean:
-        return "the analysis covers a plain mean of updates alone. Use a method such as fedavg"
+        return (
+            "the analysis covers a plain mean of updates alone. Use a method such as fedavg, or "
+            "declare needs.fixed_sum in a plain mean of your own"
+        )
     if pipeline.attack.reads_others:
         return "the attackers read other clients' updates. Choose another attack"
     if buffers := [n for n, tree in message.items() if n != "params" and jax.tree.leaves(tree)]:

@@ -1,206 +1,317 @@
-"""What every kind of round shares: its first state, its stages, and its size in bytes."""
+"""The steps that every round has: who takes part, their work, their training, and its end."""
 
 from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Literal, Self, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.compute.samples import map_clients, of_clients
-from lightyear_jax.compute.unplaced import unplaced
+from lightyear_jax.compute.samples import Samples, map_clients, of_clients
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.data.dataset import Subset
+from lightyear_jax.links.traffic import Traffic
+from lightyear_jax.methods.rounds.client import Client, Trained
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, Method, State
-from lightyear_jax.methods.rounds.rule import RunFacts, Traits
-from lightyear_jax.methods.rounds.turn import Turn
-from lightyear_jax.models.divided import Divided
-from lightyear_jax.stages import Context, Messages
-from lightyear_jax.stages.pipeline import Pipeline
-from lightyear_jax.stages.stage import Place
+from lightyear_jax.methods.rounds.method import Info, Parts, State
+from lightyear_jax.methods.rounds.needs import Needs
+from lightyear_jax.methods.rounds.sampling import Participants
+from lightyear_jax.stages.pipeline import Feature, Pipeline
+from lightyear_jax.stages.stage import Context, Messages, Place
 from lightyear_jax.training.trainer import Trainer
 
-R = TypeVar("R", covariant=True)
-Parts = dict[str, Tree]
+T = TypeVar("T")
+
+_STEP_FOR: dict[Feature, str] = {
+    "poison": "train",
+    "stages": "send",
+    "privacy": "average or update",
+    "server": "average or update",
+}
 
 
-class Round(Method, Generic[R]):
-    """A rule, bound to a model, its training and the stages.
+@dataclass
+class Round:
+    """One round while it is traced. Every stack has a row for each of its n clients, `ids`.
+
+    The steps note what they change, and `finish` returns it all. So call them from `run_round`
+    itself, and not from within a `lax.scan` or a `lax.cond`.
 
     Attributes:
-      reads_listings: whether its clients' samples may be listed rows of one pool.
-      groups_by_size: whether clients that train side by side are grouped by their sizes.
+      state: as the round found it.
+      outcome: plays a round, and gives the models that follow. An attack rehearses with it.
+      trial: in a rehearsal, the messages that the attackers try.
     """
 
-    reads_listings: ClassVar[bool] = False
-    groups_by_size: ClassVar[bool] = True
-
-    rule: R
+    needs: Needs
     trainer: Trainer
     pipeline: Pipeline
+    seed: Array
+    state: State
+    federation: Federation
+    participants: Participants
+    outcome: Callable[["Round"], Variables]
+    trial: Tree = None
+    _replayed: list[Tree] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, rule: Any, facts: RunFacts, *more: Any) -> Self:
-        return cls(facts.clients, rule, facts.trainer, facts.pipeline, *more)
+    def __post_init__(self) -> None:
+        self._results: list[Tree] = []
+        self._own: Parts = {}
+        self._shared: Parts = {}
+        self._traffic: list[tuple[Array | int, int]] = []
+        self._applied: set[Feature] = set()
 
     @property
-    def message(self) -> Variables:
-        """The shapes of the collections that a client sends through the stages."""
-        return {"params": self.trainer.model.shapes["params"]}
+    def number(self) -> Array:
+        """From 0."""
+        return jnp.asarray(self.state.round)
 
-    def first_state(self, key: Array, federation: Federation) -> tuple[Parts, Parts]:
-        """`per_client` and `shared`, without the stages'."""
-        raise NotImplementedError
+    @property
+    def ids(self) -> Array:
+        return self.participants.ids
 
-    def init(self, key: Array, federation: Federation) -> State:
-        per_client, shared = self.first_state(key, federation)
-        own, common = self.pipeline.init(key, self.message, federation.ids, federation.axis)
-        if isinstance(model := self.trainer.model, Divided) and model.frozen:
-            shared["frozen"] = model.frozen_part(self._whole_model(key, federation.pretrained))
-        return State(jnp.zeros((), jnp.int32), per_client | own, shared | common)
+    @cached_property
+    def present(self) -> Array:
+        """[n], false for a client that is absent, and for the rows that pad a stack."""
+        joined = self.participants.joined
+        return self.ids < self.federation.clients if joined is None else joined
 
-    def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        return self.holding(state).advance(key, state, federation)
+    @property
+    def sizes(self) -> Array:
+        """[n] numbers of training samples."""
+        return self.federation.train.size[self.participants.rows]
 
-    def advance(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        """`step`, once the model holds its frozen parameters."""
-        raise NotImplementedError
+    @property
+    def attackers(self) -> Array:
+        has_begun = self.number + 1 >= self.federation.attack_start
+        return self.federation.attackers[self.participants.rows] & has_begun & self.present
 
-    def holding(self, state: State) -> Self:
-        if not isinstance(model := self.trainer.model, Divided) or not model.frozen:
-            return self
-        held = model.holding(unplaced(state.shared["frozen"]))
-        return self.replace(trainer=self.trainer.replace(model=held))
+    @property
+    def honest(self) -> Array:
+        return self.present & ~self.attackers
 
-    def trained(
-        self, train: Callable[..., Tree], turn: Turn, own: Parts, *shared: Tree
-    ) -> tuple[Variables, Tree]:
-        """Stacks of the models to send, and of all else that training gives.
+    @property
+    def own(self) -> Parts:
+        """The clients' rows of `state.per_client`, with what the steps so far have changed."""
+        return dict(trees.take(self.state.per_client, self.participants.rows)) | self._own
 
-        `train(trainer, samples, key, its row of own, *shared)` returns both for one client. Under
-        an attack on data, attackers train a second time for the model that they send. The rows of
-        the absent mean nothing.
+    @property
+    def shared(self) -> Parts:
+        return self.state.shared | self._shared
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether attackers are trying a message out, and only the next models will be read."""
+        return self.trial is not None
+
+    def key(self, purpose: str) -> Array:
+        """A random key that is new for each purpose and round."""
+        return keys.derive(self.seed, purpose, self.number)
+
+    def keys(self, purpose: str) -> Array:
+        """[n]: such a key for each client, whoever else takes part and on whichever device."""
+        return keys.per_client(self.key(purpose), self.ids)
+
+    def each(
+        self,
+        fn: Callable[..., Tree],
+        *stacks: Tree,
+        on: Literal["train", "validation"] | None = None,
+        shared: tuple[Tree, ...] = (),
+    ) -> Tree:
+        """`fn(*rows, *shared)` for each client, on its device and within the memory plan.
+
+        With `on`, the client's samples of that split come first. Pass arrays through `stacks` or
+        `shared`, and not in a closure.
         """
-        federation, attack = turn.federation, self.pipeline.attack
-        seeds = turn.seeds("train")
-        stacks = (of_clients(federation.train, turn.rows), seeds, trees.take(own, turn.rows))
-        each = partial(map_clients, federation.axis, shared=shared)
-        present = None if turn.present is None else (turn.present, federation.train.profile)
-        models, rest = each(partial(train, self.trainer), *stacks, only=present)
-        if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
-            return models, rest
-        poison = partial(attack.poison, classes=self.trainer.model.classes)
-        poisoner, only = self.trainer.replace(poison=poison), (turn.attackers, federation.poisoners)
-        if attack.persists and Traits.of(self.rule).keeps_own_models:
-            poisoned = each(partial(train, poisoner), *stacks, only=only)
-            return trees.where(turn.attackers, poisoned, (models, rest))  # type: ignore[no-any-return]
-        poisoned = each(lambda *arguments: train(poisoner, *arguments)[0], *stacks, only=only)
-        return trees.where(turn.attackers, poisoned, models), rest
+        federation = self.federation
+        if on is None:
+            return self.once(lambda: federation.axis.map(fn, *stacks, shared=shared))
+        split = federation.train if on == "train" else federation.validation
+        split = of_clients(split, self.participants.rows)
+        return self.once(lambda: map_clients(federation.axis, fn, split, *stacks, shared=shared))
 
-    def staged(
-        self, places: Collection[Place], turn: Turn, state: State, messages: Messages
-    ) -> tuple[Messages, State]:
-        """The messages after the stages at `places`, and the state with theirs renewed."""
-        names = self.pipeline.at(places)
-        own = {name: state.per_client[name] for name in names if name in state.per_client}
-        common = {name: state.shared[name] for name in names if name in state.shared}
-        before, context = trees.take(own, turn.rows), self.context(turn)
-        messages, states = self.pipeline.apply(places, turn.key, before | common, messages, context)
-        after = turn.unless_absent({name: states[name] for name in own}, before)
-        own = turn.federation.axis.put(own, turn.rows, after)
-        return messages, state.updated(own, {name: states[name] for name in common})
+    def train(
+        self,
+        train: Callable[[Client], Client] = Client.fit,
+        *,
+        models: Variables | None = None,
+        common: Variables | None = None,
+        broadcast: Tree = None,
+    ) -> Trained:
+        """Each client trains, under all of `[train]` and any attack on data.
 
-    def context(self, turn: Turn) -> Context:
-        federation, roles = turn.federation, (turn.attackers, turn.honest)
-        return Context(turn.round, federation.rounds, *roles, self.trainer.model, federation.axis)
+        A client's `model`, `optimizer` and `memory` come from the state's entries of those names,
+        where it has them, and go back there. Without an `optimizer` it starts a new one.
 
-    def initial_model(self, key: Array, pretrained: Tree) -> Variables:
-        return self.trainer.model.divide(self._whole_model(key, pretrained))
+        Args:
+          train: what one client does.
+          models: a stack of variables to start from, for collections that the state lacks.
+          common: the same, where all clients start from one copy.
+          broadcast: anything else that every client is told.
+        """
+        names = [name for name in ("model", "optimizer", "memory") if name in self.state.per_client]
+        own = {name: self.own[name] for name in names}
+        start = own | {"model": {**(models or {}), **own.get("model", {})}}
 
-    def _whole_model(self, key: Array, pretrained: Tree) -> Variables:
-        fresh = self.trainer.model.whole.init(keys.derive(key, "init"))
-        return dict(trees.merge(pretrained, fresh))
+        def of_client(
+            trainer: Trainer, samples: Samples, key: Array, start: Parts, shared: Tree
+        ) -> Parts:
+            model = {**shared[0], **start["model"]}
+            optimizer = start["optimizer"] if "optimizer" in start else trainer.new_optimizer(model)
+            times = (self.number, self.federation.rounds)
+            kept = (optimizer, start.get("memory"), shared[1])
+            client = train(Client(key, *times, trainer, samples, model, *kept))
+            found = {"model": client.model, "optimizer": client.optimizer, "memory": client.memory}
+            return {name: found[name] for name in start} | {"report": client.report}
 
-    def initial_models(self, key: Array, federation: Federation, same: bool) -> Variables:
-        """A padded stack of starting models."""
-        if same:
-            return dict(
-                trees.repeat(self.initial_model(key, federation.pretrained), len(federation.ids))
+        sent, found = self.once(lambda: self._trained(of_client, start, (common or {}, broadcast)))
+        start["model"] = {**trees.repeat(common or {}, len(self.ids)), **start["model"]}
+        found = self.unless_absent(found, start | {"report": trees.zeros_like(found["report"])})
+        self._own |= {name: found[name] for name in own}
+        if "model" in own:
+            self._own["model"] = {name: found["model"][name] for name in own["model"]}
+        self._applied.add("poison")
+        sent = sent and self.unless_absent(sent, start["model"])
+        return Trained(start["model"], found["model"], sent, found["report"])
+
+    def count(self, messages: Array | int, size: int) -> None:
+        """Add so many `messages` of `size` bytes to `bytes_sent`. The steps count their own."""
+        self._traffic.append((messages, size))
+
+    def finish(
+        self, per_client: Parts | None = None, shared: Parts | None = None, info: Info | None = None
+    ) -> tuple[State, Info]:
+        """The next state, and the round's diagnostics.
+
+        Args:
+          per_client: new stacks for entries of the state. An absent client keeps its old rows.
+          shared: new values for the other entries.
+          info: what to write into `diagnostics.jsonl`: numbers, lists of numbers, or stacks.
+        """
+        self._refuse_unapplied()
+        state, rows = self.state, self.participants.rows
+        own, shared = self._own | (per_client or {}), self._shared | (shared or {})
+        whole = {name: state.per_client.get(name) for name in own}
+        before = (trees.take(whole, rows), {name: state.shared.get(name) for name in shared})
+        with refusing("finish needs entries of the first state, in the shapes and types they had."):
+            chex.assert_trees_all_equal_shapes_and_dtypes(
+                jax.tree.map(jnp.asarray, (own, shared)), before
             )
-        seeds = keys.per_client(key, federation.ids)
-        return dict(federation.axis.map(self.initial_model, seeds, shared=(federation.pretrained,)))
+        own = self.unless_absent(own, before[0])
+        if not (isinstance(rows, slice) and len(self.ids) == len(self.federation.ids)):
+            own = self.federation.axis.put(whole, rows, own)
+        attendance = {} if self.participants.joined is None else {"present": self.present}
+        info = {name: self._logged(name, one) for name, one in ((info or {}) | attendance).items()}
+        traffic = Traffic.of(self._traffic or [(0, 0)])
+        return state.advanced(own, shared), {"bytes_sent": traffic} | info
 
-    def mean_model(self, stack: Variables) -> Variables:
-        """The mean of the real clients' rows of a padded stack."""
-        if not (leaves := jax.tree.leaves(stack)):
-            return stack
-        real = jnp.arange(len(leaves[0])) < self.clients
-        mean = trees.weighted_sum(trees.floats(stack), real / self.clients)
-        return dict(trees.merge(mean, trees.take(stack, 0)))
+    # The rest serves the steps of `PeerRound` and `ServerRound`.
 
-    def global_model(self, state: State) -> Variables:
-        common, own = Method.model_parts(self, state)
-        return self.completed({**common, **self.mean_model(own)}, state)
+    def unless_absent(self, new: Tree, old: Tree) -> Tree:
+        """A stack with the `old` rows of those that take no part."""
+        return new if self.participants.joined is None else trees.where(self.present, new, old)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """`work()`. A rehearsal takes what came before the messages from the real round."""
+        self._results.append(self._replayed.pop(0) if self._replayed else work())
+        return self._results[-1]  # type: ignore[no-any-return]
+
+    def rehearsal(self, trial: Tree, seed: Array, federation: Federation) -> Self:
+        """This round from its start, in which `send` will deliver the attackers' `trial`."""
+        changes = {"seed": seed, "federation": federation, "_replayed": list(self._results)}
+        return replace(self, trial=trial, **changes)  # type: ignore[arg-type]
+
+    def _messages(self, trained: Trained) -> Messages:
+        """What the clients send, once privacy and the attack have acted on it."""
+        if "stages" in self._applied:
+            raise InputError("A round can send once. Send all that a client has to say together.")
+        self._applied.add("stages")
+        models, starts = (
+            trees.floats(self.needs.sent(one)) for one in (trained.outgoing, trained.start)
+        )
+        messages = Messages(models, starts, self.ids, self.sizes, self.present)
+        return self._staged(["privatise", "attack"], messages)
+
+    def _encoded(self, sent: Variables, whole: Variables) -> Variables:
+        """A stack of float variables as `needs.message` gives them, if there is one."""
+        if (message := self.needs.message) is None:
+            return sent
+
+        def encode(sent: Variables, whole: Variables, trainer: Trainer, public: Samples) -> Tree:
+            return trees.floats(message(trainer, trees.merge(sent, whole), public))
+
+        shared = (self.trainer, self.federation.shared_validation)
+        return {"params": self.federation.axis.map(encode, sent, whole, shared=shared)}
+
+    def _compressed(self, messages: Messages, trained: Trained) -> Messages:
+        models = self._encoded(messages.models, trained.model)
+        starts = self._encoded(messages.starts, trained.model)
+        return self._staged(["compress"], messages.replace(models=models, starts=starts))
+
+    def _staged(self, places: Collection[Place], messages: Messages) -> Messages:
+        """The messages after the stages at `places`, whose states are renewed."""
+        entries = self.own | self.shared
+        states = {name: entries[name] for name in self.pipeline.at(places) if name in entries}
+        apply = partial(self.pipeline.apply, places, self.seed, states, messages, self._context)
+        messages, states = self.once(apply)
+        for name, state in states.items():
+            (self._own if name in self.state.per_client else self._shared)[name] = state
+        return messages
 
     @property
-    def states_epsilon(self) -> bool:
-        return False
+    def _context(self) -> Context:
+        federation, roles = self.federation, (self.attackers, self.honest)
+        return Context(self.number, federation.rounds, *roles, self.trainer.model, federation.axis)
 
-    def without_epsilon(self, reason: str) -> Self:
-        return self
+    def _trained(
+        self, train: Callable[..., Parts], start: Parts, shared: Tree
+    ) -> tuple[Variables | None, Parts]:
+        """Stacks of the models to send, if those are others, and of all that training gives.
 
-    @property
-    def has_global_score(self) -> bool:
-        return True
+        Under an attack on data, attackers train a second time for the model that they send. The
+        rows of the absent mean nothing.
+        """
+        federation, attack = self.federation, self.pipeline.attack
+        stacks = (of_clients(federation.train, self.participants.rows), self.keys("train"), start)
+        each = partial(map_clients, federation.axis, shared=(shared,))
+        only = (
+            None if self.participants.joined is None else (self.present, federation.train.profile)
+        )
+        found = each(partial(train, self.trainer), *stacks, only=only)
+        if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
+            return None, found
+        poison = partial(attack.poison, classes=self.trainer.model.classes)
+        poisoner, only = self.trainer.replace(poison=poison), (self.attackers, federation.poisoners)
+        if attack.persists and self.needs.links != "server":
+            poisoned = each(partial(train, poisoner), *stacks, only=only)
+            return None, trees.where(self.attackers, poisoned, found)
+        poisoned = each(lambda *rows: train(poisoner, *rows)["model"], *stacks, only=only)
+        return trees.where(self.attackers, poisoned, found["model"]), found
 
-    def model_parts(self, state: State) -> tuple[Variables, Variables]:
-        common, own = self.stored_parts(state)
-        return self.completed(common, state), self.trainer.model.join(own)
+    def _refuse_unapplied(self) -> None:
+        """A setting that no step applied would be dropped in silence."""
+        for feature, step in _STEP_FOR.items():
+            part = self.pipeline.features.get(feature)
+            is_due = self.needs.links != "none" and not self.is_rehearsal
+            if part and is_due and feature not in self._applied:
+                raise InputError(
+                    f"{part} acts in the step {step}, which the method never takes. Unset it."
+                )
 
-    def stored_parts(self, state: State) -> tuple[Variables, Variables]:
-        """`model_parts`, as the rounds keep them."""
-        return super().model_parts(state)
+    def _logged(self, name: str, value: Tree) -> Tree:
+        """Without the rows that pad a stack for the devices."""
 
-    def completed(self, variables: Variables, state: State) -> Variables:
-        """With the personal and the frozen parameters where the model's author put them."""
-        return dict(trees.joined(self.trainer.model.join(variables), state.shared.get("frozen")))
+        def real_rows(leaf: Array) -> Array:
+            if jnp.ndim(leaf) and len(leaf) != len(self.ids):
+                raise InputError(
+                    f"info[{name!r}] has {len(leaf)} rows, and the round {len(self.ids)} clients. "
+                    "Give a row for each, or give list(values) for numbers of another kind."
+                )
+            return leaf[: self.federation.clients] if jnp.ndim(leaf) else jnp.asarray(leaf)
 
-    def summary(self, rounds: int) -> tuple[dict[str, Any], dict[str, str]]:
-        """What it adds to the summary of so many rounds, and why any of that is None."""
-        return {}, {}
-
-    def planned_state(self, hollow: Federation) -> State:
-        """The state's shapes, from a federation without data."""
-        return jax.eval_shape(lambda: self.init(jax.random.key(0), hollow))  # type: ignore[no-any-return]
-
-    @property
-    def clients_at_once(self) -> int:
-        """How many clients it works on side by side, and so how many devices it can use."""
-        return self.clients
-
-    @property
-    def gathered_bytes(self) -> int:
-        """What each device would hold of other clients on an axis that gathers; 0 if none may."""
-        return 0
-
-    def busy_devices(self, facts: RunFacts) -> int:
-        """With more, the others would wait for the device of its costliest client."""
-        return self.clients
-
-    def training_bytes(self, facts: RunFacts) -> int:
-        """About what one client's work holds while it runs."""
-        trainer, model = self.trainer, self.trainer.model
-        optimizer = trees.nbytes(jax.eval_shape(trainer.new_optimizer, model.shapes))
-        each = trees.nbytes(model.example) + model.activation_bytes
-        activations = each * trainer.options.batch_size
-        if trainer.after_first_layer:
-            rows = facts.capacities[Subset.TRAIN]
-            activations += rows * (4 * rows + each)
-        return 2 * trees.nbytes(model.shapes) + optimizer + activations
-
-    def judging_bytes(self, facts: RunFacts, images: int) -> int:
-        """The same for judging one model on validation data, of which it takes `images` at once."""
-        return 0
+        return jax.tree.map(real_rows, value)

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.core import trees
-from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods import Cohort, ServerRule, option
-from lightyear_jax.methods.rounds.cohort import unit_rows
+from lightyear_jax import aggregators
+from lightyear_jax.methods import Cohort, ServerRule, Tree, option, trees
 
 
 class Afa(ServerRule):
@@ -28,13 +26,13 @@ class Afa(ServerRule):
         good, bad = self.prior + cohort.memory[:, cohort.ids]
         trust = good / (good + bad) * cohort.sizes
         models = cohort.matrix(cohort.models["params"])
-        directions = unit_rows(models)
+        directions = aggregators.unit_rows(models)
 
         def sift(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             kept, _, slack = carry
             mean = trees.weighted_sum(models, trees.normalised(jnp.where(kept, trust, 0)))
             # This is cos − 1, which keeps the digits that differ. The test ignores the shift.
-            cosines = -((directions - unit_rows(mean[None])) ** 2).sum(1) / 2
+            cosines = -((directions - aggregators.unit_rows(mean[None])) ** 2).sum(1) / 2
             s = jnp.where(kept, cosines, jnp.nan)
             median, reach = jnp.nanmedian(s), slack * jnp.nanstd(s)
             outliers = jnp.where(jnp.nanmean(s) < median, s < median - reach, s > median + reach)
@@ -45,12 +43,9 @@ class Afa(ServerRule):
         return trees.normalised(jnp.where(kept, trust, 0))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
-        verdicts = jnp.stack(
-            [weights > 0, (weights == 0) & cohort.present & ~self._blocked(cohort)]
-        )
-        return self.aggregate(cohort.updates, weights), cohort.memory.at[:, cohort.ids].add(
-            verdicts
-        )
+        dropped = (weights == 0) & cohort.present & ~self._blocked(cohort)
+        verdicts = cohort.memory.at[:, cohort.ids].add(jnp.stack([weights > 0, dropped]))
+        return self.aggregate(cohort.updates, weights), verdicts
 
     def _blocked(self, cohort: Cohort) -> Array:
         good, bad = self.prior + cohort.memory[:, cohort.ids]

@@ -3,18 +3,19 @@
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.aggregators.vectors import squared_distances
-from lightyear_jax.core import trees
-from lightyear_jax.methods import Cohort, ServerRule
-from lightyear_jax.methods.rounds.cohort import unit_rows
+from lightyear_jax import aggregators
+from lightyear_jax.methods import Cohort, ServerRule, trees
 
 
 class Asmr(ServerRule):
     """Sort by r_k = 1/mean_j (1 − cos(θ_k, θ_j)), drop all below the widest gap, and average."""
 
     def weigh(self, cohort: Cohort) -> Array:
-        finite = cohort.finite
-        angles = squared_distances(unit_rows(cohort.matrix(cohort.models["params"]))) / 2
+        finite, directions = (
+            cohort.finite,
+            aggregators.unit_rows(cohort.matrix(cohort.models["params"])),
+        )
+        angles = aggregators.squared_distances(directions) / 2
         mean_angle = jnp.where(finite[None], angles, 0).sum(1) / jnp.maximum(finite.sum() - 1, 1)
         density = jnp.where(finite, 1 / (mean_angle + 1e-30), jnp.nan)
         ordered = jnp.sort(density)  # NaN sorts last

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax import aggregators
 from lightyear_jax.methods import Cohort, ServerRule, option
-from lightyear_jax.methods.rounds.cohort import unit_rows
 
 
 class Cfl(ServerRule):
@@ -13,7 +13,7 @@ class Cfl(ServerRule):
     threshold: float = option(0.02, "split if no cosine across the cut reaches this", ge=-1, le=1)
 
     def weigh(self, cohort: Cohort) -> Array:
-        finite, directions = cohort.finite, unit_rows(cohort.matrix(cohort.updates))
+        finite, directions = cohort.finite, aggregators.unit_rows(cohort.matrix(cohort.updates))
         pairs = finite[:, None] & finite[None]
         cosines = jnp.matmul(directions, directions.T, precision="highest")
         cosines = jnp.minimum(cosines, cosines.T)  # rounding must not give a link two values

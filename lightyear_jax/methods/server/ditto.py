@@ -2,18 +2,28 @@
 
 from jax import Array
 
-from lightyear_jax.core import keys, trees
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods import Client, Cohort, ServerRule, option
-from lightyear_jax.training.losses import proximal
+from lightyear_jax.methods import (
+    Client,
+    Cohort,
+    Needs,
+    ServerRule,
+    Tree,
+    Variables,
+    keys,
+    option,
+    proximal,
+    trees,
+)
 
 
 class Ditto(ServerRule):
     """FedAvg, and a personal v_k trained on loss + (λ/2) ‖v − θ‖². Clients are scored on v_k."""
 
-    takes_plain_mean = True
-
     strength: float = option(0.5, "the pull of the personal model towards the server's", ge=0)
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(fixed_sum=True)
 
     def new_client_memory(self, model: Variables) -> Tree:
         return model

@@ -4,11 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.core import keys, trees
-from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods import Client, Cohort, option
-from lightyear_jax.methods.parts.averaging import AveragingRule
-from lightyear_jax.training import batches
+from lightyear_jax.methods import AveragingRule, Client, Cohort, Needs, Tree, keys, option, trees
 
 
 class Elastic(AveragingRule):
@@ -16,6 +12,10 @@ class Elastic(AveragingRule):
 
     tau: float = option(0.5, "the boost of the least sensitive weights", ge=0)
     smoothing: float = option(0.95, "decay of the moving mean over batches", ge=0, lt=1)
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(fixed_sum=False)
 
     def train(self, client: Client) -> Client:
         """Reports Ω_k, the moving mean of |∇‖f(x)‖²| over one pass of its batches, at θ."""
@@ -31,7 +31,7 @@ class Elastic(AveragingRule):
             return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
 
         key, zeros = keys.derive(client.key, "sensitivity"), trees.zeros_like(client.params)
-        report = batches.fold(observe, zeros, key, client.samples, trainer.options.batch_size)
+        report = client.samples.fold(observe, zeros, key, trainer.options.batch_size)
         return client.fit().replace(report=report)
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:

@@ -1,10 +1,78 @@
-"""FedAvg (McMahan et al., 2017)."""
+"""FedAvg, and the methods that are presets of it."""
 
-from lightyear_jax.methods import option
-from lightyear_jax.methods.parts.averaging import BLEND_HELP, AveragingRule
+from typing import Literal, Self
+
+from lightyear_jax.methods import AveragingRule, Facts, Needs, option, same_as
+
+Weighting = Literal["size", "uniform", "fedvg"]
 
 
 class FedAvg(AveragingRule):
-    """θ ← θ + Σ p_k Δ_k."""
+    """θ ← θ + Σ p_k Δ_k.
 
-    blend: float = option(0.5, BLEND_HELP, ge=0, le=1)
+    McMahan et al., 2017.
+    """
+
+    blend: float = same_as(AveragingRule, "blend", default=0.5)
+
+
+class FedVg(AveragingRule):
+    """Weigh each client by the inverse norm of its gradient on shared validation data.
+
+    Devkota et al., 2026.
+    """
+
+    weighting: Weighting = same_as(AveragingRule, "weighting", default="fedvg")
+
+
+class FedProx(AveragingRule):
+    """FedAvg, with (μ/2) ‖w − θ‖² added to the local loss.
+
+    Li et al., 2020. `mu` adds to `train.proximal`.
+    """
+
+    mu: float = option(0.01, "pull towards the server's weights", ge=0)
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(presets={"train.proximal": self.mu})
+
+    def resolve(self, facts: Facts) -> Self:
+        return self.replace(mu=self.mu + (facts.trainer.options.proximal or 0))
+
+
+class FedAvgM(AveragingRule):
+    """FedAvg with server momentum: v ← βv + Σ p_k Δ_k, and θ ← θ + v.
+
+    Hsu, Qi and Brown, 2019. `momentum` is `server.momentum`.
+    """
+
+    momentum: float = option(0.9, "share of the last step that the server keeps", ge=0, lt=1)
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(presets={"server.momentum": self.momentum})
+
+    def resolve(self, facts: Facts) -> Self:
+        if (server := facts.pipeline.server) and (server.optimizer != "sgd" or server.momentum):
+            facts.refuse_new(
+                "fedavgm is fedavg with server.optimizer = sgd and server.momentum. To set those "
+                "keys yourself, use fedavg."
+            )
+        return self
+
+
+class FedAdam(AveragingRule):
+    """FedAvg, with Adam at the server (Reddi et al., 2021)."""
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(defaults={"server.optimizer": "adam", "server.lr": 0.01})
+
+
+class FedYogi(AveragingRule):
+    """FedAvg, with Yogi at the server (Reddi et al., 2021)."""
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(defaults={"server.optimizer": "yogi", "server.lr": 0.01})

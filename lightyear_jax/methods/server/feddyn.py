@@ -1,23 +1,34 @@
 """FedDyn (Acar et al., 2021)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Literal
 
-from lightyear_jax.core import trees
-from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods import Client, Cohort, option
-from lightyear_jax.methods.parts.averaging import WEIGHTING_HELP, AveragingRule, Weighting
-from lightyear_jax.methods.rounds.server_step import mean_weights
-from lightyear_jax.training.losses import proximal
+from lightyear_jax.methods import (
+    AveragingRule,
+    Client,
+    Cohort,
+    Needs,
+    Tree,
+    Variables,
+    option,
+    proximal,
+    same_as,
+    trees,
+)
 
 
 class FedDyn(AveragingRule):
     """Train on loss − ⟨h_k, w⟩ + (a/2)‖w − θ‖²; h_k −= aΔ_k; θ ← mean θ_k − (mean of all h_k)/a."""
 
-    train_defaults: ClassVar[Mapping[str, Any]] = {"optimizer": "sgd", "lr": 0.01}
-
-    weighting: Weighting = option("uniform", WEIGHTING_HELP)
+    weighting: Literal["size", "uniform", "fedvg"] = same_as(
+        AveragingRule, "weighting", default="uniform"
+    )
     alpha: float = option(0.1, "the strength of the regulariser", gt=0)
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(
+            fixed_sum=False, defaults={"train.optimizer": "sgd", "train.lr": 0.01}
+        )
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
         return trees.zeros_like(params)
@@ -32,6 +43,6 @@ class FedDyn(AveragingRule):
         return trained.replace(memory=trees.add(client.memory, update, -self.alpha))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
-        total = trees.weighted_sum(cohort.updates, mean_weights(weights) > 0)
+        total = trees.weighted_sum(cohort.updates, cohort.overall(weights) > 0)
         mean_h = trees.add(cohort.memory, total, -self.alpha / cohort.population)
         return trees.add(self.aggregate(cohort.updates, weights), mean_h, -1 / self.alpha), mean_h

@@ -5,29 +5,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax import aggregators
-from lightyear_jax.aggregators.vectors import clipping, lengths, squared_distances
-from lightyear_jax.core import trees
-from lightyear_jax.core.trees import Tree
-from lightyear_jax.methods import Cohort, option
-from lightyear_jax.methods.parts.median import MedianRule
-from lightyear_jax.methods.rounds.cohort import unit_rows
+from lightyear_jax.methods import Cohort, Median, Tree, option, trees
 
 
-class Flame(MedianRule):
+class Flame(Median):
     """Keep the majority's cluster by cosine, clip to the median length, average, and add noise."""
 
     noise: float = option(0.001, "the noise's standard deviation, over the median length", ge=0)
 
     def weigh(self, cohort: Cohort) -> Array:
-        _, usable, n = cohort.vectors
-        angles = squared_distances(unit_rows(cohort.matrix(cohort.models["params"])))
-        return trees.normalised(first_cluster(angles, usable, n // 2 + 1))
+        angles = aggregators.squared_distances(
+            aggregators.unit_rows(cohort.matrix(cohort.models["params"]))
+        )
+        return trees.normalised(first_cluster(angles, cohort.finite, cohort.present.sum() // 2 + 1))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
-        assert cohort.key is not None
-        rows, usable, _ = cohort.vectors
-        radius = aggregators.median(lengths(rows)[:, None], mask=usable)[0]
-        step = trees.weighted_sum(rows, weights * clipping(lengths(rows), radius))
+        rows = cohort.matrix(cohort.updates)
+        lengths = jnp.linalg.norm(rows, axis=1)
+        radius = aggregators.median(lengths[:, None], mask=cohort.finite)[0]
+        step = trees.weighted_sum(rows, weights * aggregators.clipping(lengths, radius))
         noise = self.noise * radius * jax.random.normal(cohort.key, step.shape, step.dtype)
         return cohort.as_params(step + noise), None
 

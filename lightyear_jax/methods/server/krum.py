@@ -1,30 +1,68 @@
-"""Krum and multi-Krum (Blanchard et al., 2017)."""
+"""Krum and multi-Krum (Blanchard et al., 2017), and Bulyan, which repeats Krum's choice."""
 
+from functools import partial
 from typing import Self
 
+import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.aggregators.selection import KRUM, krum_choice
-from lightyear_jax.core import trees
-from lightyear_jax.core.errors import InputError
-from lightyear_jax.methods import Cohort, option
-from lightyear_jax.methods.parts.tolerance import TolerantRule
-from lightyear_jax.methods.rounds.rule import RunFacts
+from lightyear_jax import InputError, aggregators
+from lightyear_jax.methods import Cohort, Facts, Needs, ServerRule, Tree, option, resolved, trees
 
 
-class Krum(TolerantRule):
+class Krum(ServerRule):
     """Keep the model with the least sum of squared distances to its n − f − 2 nearest."""
 
-    scores_by_krum = True
-
+    f: int | None = option(
+        None, "attackers to withstand; unset: as many as a cohort expects, or 1", traced=True, ge=0
+    )
     keep: int = option(1, "average this many of the best, as multi-Krum does", traced=True, ge=1)
 
-    def resolve(self, facts: RunFacts) -> Self:
-        n, f = self.inputs(facts), self.tolerated(facts, KRUM)
-        if self.keep > n - f:
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(withstands=self.f, krum=True, copies=2.5)
+
+    def resolve(self, facts: Facts) -> Self:
+        n, f = facts.inputs, facts.tolerated(self, self.f, spare=2)
+        if (self.keep or 0) > n - f:
             raise InputError(f"method.keep = {self.keep} exceeds n − f = {n} − {f}. Lower it.")
-        return super().resolve(facts).replace(f=f)
+        return self.replace(f=f)
 
     def weigh(self, cohort: Cohort) -> Array:
         assert self.f is not None
-        return trees.normalised(krum_choice(cohort.vectors, self.f, self.keep))
+        chosen = aggregators.krum_choice(
+            _updates(cohort), self.f, keep=self.keep, mask=cohort.present
+        )
+        return trees.normalised(chosen)
+
+
+class MultiKrum(Krum):
+    """The mean of the n − f models that Krum scores best."""
+
+    keep: int = resolved(None)
+
+
+class Bulyan(MultiKrum):
+    """Of Krum's first n − 2f choices, the mean of the n − 4f values nearest each median.
+
+    El Mhamdi, Guerraoui and Rouault, 2018.
+    """
+
+    def resolve(self, facts: Facts) -> Self:
+        return self.replace(f=facts.tolerated(self, self.f, times=4, spare=2))
+
+    def weigh(self, cohort: Cohort) -> Array:
+        assert self.f is not None
+        return trees.normalised(
+            aggregators.bulyan_choice(_updates(cohort), self.f, mask=cohort.present)
+        )
+
+    def aggregate(self, stack: Tree, weights: Tree) -> Tree:
+        assert self.f is not None
+        near = partial(aggregators.around_median, drop=2 * self.f, mask=weights > 0)
+        return trees.by_coordinate(near, stack)
+
+
+def _updates(cohort: Cohort) -> Array:
+    """[cohort, parameters]. A broken model's row is NaN, so that it counts as one of the f."""
+    return jnp.where(cohort.finite[:, None], trees.as_matrix(cohort.updates), jnp.nan)

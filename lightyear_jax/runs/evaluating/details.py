@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
-from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.runs.evaluating import cases, evaluation
 from lightyear_jax.runs.evaluating.scorecard import Answers, Scorecard
 from lightyear_jax.runs.placing.compiled import Programs
@@ -68,7 +67,7 @@ def of(
 
 
 def _outputs(
-    capacity: int, has_global: bool, method: Round[Any], state: State, federation: Federation
+    capacity: int, has_global: bool, method: BoundMethod, state: State, federation: Federation
 ) -> Tree:
     """[clients, capacity, ...] on the clients' test splits, and [rows, ...] on the source's."""
     logits = method.trainer.model.whole.logits

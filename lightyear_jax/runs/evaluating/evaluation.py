@@ -16,7 +16,7 @@ from lightyear_jax.core.tasks import ERRORS
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.dataset import Rows, Subset
 from lightyear_jax.methods import Federation, State
-from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.preparing.experiment import Experiment
 from lightyear_jax.training import metrics
@@ -129,7 +129,7 @@ def _number(value: Any) -> float | None:
 def _scores(
     names: tuple[metrics.Metric, ...],
     has_held_out: bool,
-    method: Round[Any],
+    method: BoundMethod,
     state: State,
     federation: Federation,
 ) -> Tree:
@@ -191,7 +191,7 @@ def _scores(
 
 
 def _ranked(
-    metric: metrics.Metric, method: Round[Any], state: State, federation: Federation
+    metric: metrics.Metric, method: BoundMethod, state: State, federation: Federation
 ) -> Tree:
     test = federation.global_test
     assert test is not None

@@ -68,7 +68,9 @@ def reserve_cpu_devices(runs: Sequence[ComputeOptions]) -> None:
 
 
 def on_cpu(compute: ComputeOptions) -> bool:
-    return compute.path == "cpu" or (compute.path == "auto" and jax.default_backend() == "cpu")
+    """Whether to take the path of a CPU, whose loops end where each client's samples do."""
+    is_cpu = compute.path == "cpu" or (compute.path == "auto" and jax.default_backend() == "cpu")
+    return is_cpu and not compute.differentiable
 
 
 def byte_budget(compute: ComputeOptions, devices: Sequence[Any]) -> int:

@@ -1,12 +1,16 @@
 """What a round holds on one device, estimated before anything compiles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+
+from lightyear_jax.compute.rows import gradient_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.data.client_arrays import ClientArrays
-from lightyear_jax.methods import State
-from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.methods.rounds.rule import RunFacts, Traits
+from lightyear_jax.data.dataset import Subset
+from lightyear_jax.methods import Needs, State
+from lightyear_jax.methods.rounds.bound import BoundMethod
+from lightyear_jax.methods.rounds.needs import Facts
 
 _TAILORING = 4  # models a client: its consensus, a message on trial, the outcome and the best
 
@@ -35,7 +39,7 @@ class RoundBytes(NamedTuple):
         return self.resting + max(results + working, self.combining)
 
 
-def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: State) -> RoundBytes:
+def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State) -> RoundBytes:
     axis, dataset = arrays.axis, arrays.dataset
     count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
     clients = axis.padded(method.clients_at_once) // count
@@ -44,12 +48,33 @@ def of_round(method: Round[Any], facts: RunFacts, arrays: ClientArrays, state: S
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
-    is_staged = (
-        facts.pipeline.at()
-        or not facts.pipeline.network.is_perfect
-        or facts.pipeline.attack.poisons_data
-    )
-    each = Traits.of(method.rule).copies_a_client * (1.5 if is_staged else 1)
-    each += _TAILORING * facts.pipeline.attack.tailors
+    is_staged = facts.uses("stages") or facts.uses("network") or facts.uses("poison")
+    each = method.needs.copies * (1.5 if is_staged else 1) + _TAILORING * facts.uses("tailoring")
     combining = clients * kept + int(each * method.clients_at_once * weights / count)
-    return RoundBytes(resting, kept + weights, method.training_bytes(facts), combining, clients)
+    working = method.needs.work_bytes(facts)
+    working = max(working, _training(facts)) if method.needs.trains or not working else working
+    return RoundBytes(resting, kept + weights, working, combining, clients)
+
+
+def of_judging(needs: Needs, facts: Facts, images: int) -> int:
+    """What judging one model on validation data holds, of which it takes `images` at once."""
+    model, weights = facts.model, trees.nbytes(facts.model.shapes)
+    if needs.links == "server" and needs.shared_validation:
+        most = None if model.on_cpu else images
+        chunk = gradient_chunk(model.input_shape, facts.shared_validation, most)
+        return 2 * weights + chunk * model.activation_bytes
+    each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
+    rows = min(images, int(facts.validation_sizes.mean()))
+    return weights + rows * each if needs.scores == "outputs" else 0
+
+
+def _training(facts: Facts) -> int:
+    """About what one client's training holds while it runs."""
+    trainer, model = facts.trainer, facts.model
+    optimizer = trees.nbytes(jax.eval_shape(trainer.new_optimizer, model.shapes))
+    each = trees.nbytes(model.example) + model.activation_bytes
+    activations = each * trainer.options.batch_size
+    if trainer.after_first_layer:
+        rows = facts.capacities[Subset.TRAIN]
+        activations += rows * (4 * rows + each)
+    return 2 * trees.nbytes(model.shapes) + optimizer + activations

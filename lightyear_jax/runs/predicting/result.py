@@ -183,9 +183,8 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
 
 def _of_export(file: Path, passed: Any) -> Result:
     """A file names no code to run: its model is a built-in one, or is passed."""
-    if file.suffix != ".safetensors" or (about := exported.about(file)) is None:
+    if file.suffix != ".safetensors" or (about := upgrades.about_export(file)) is None:
         raise InputError(f"{file} is no run's folder, and not from lightyear export. Give either.")
-    about = upgrades.preprocessing(about) if about["lightyear_format"] == 1 else about
     about = {
         "projection": None,
         "identity": {f"model.{k}": v for k, v in about["model"].items()},

@@ -1,6 +1,5 @@
 """Everything that a run needs, checked on the host before anything compiles."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,6 @@ from lightyear_jax.config import loading, parsing
 from lightyear_jax.config.dotted import Source
 from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.config.resolved import Config
-from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, for_stored_run, warn
 from lightyear_jax.core.keys import host_rng
 from lightyear_jax.core.trees import Tree
@@ -25,10 +23,9 @@ from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
 from lightyear_jax.links import topology
-from lightyear_jax.methods import Federation, Method
+from lightyear_jax.methods import Facts, Federation, Method
+from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.federation import Graph
-from lightyear_jax.methods.rounds.round import Round
-from lightyear_jax.methods.rounds.rule import RunFacts, Traits, roster_of
 from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.mlp import MLP
@@ -37,15 +34,14 @@ from lightyear_jax.runs.placing.placement import Footprint
 from lightyear_jax.runs.preparing import private_inputs, starting, trials
 from lightyear_jax.runs.storing.folder import Record
 from lightyear_jax.runs.storing.upgrades import OUTDATED
-from lightyear_jax.stages.pipeline import Pipeline
-from lightyear_jax.training import optimizers, sample_space
+from lightyear_jax.training import sample_space
 from lightyear_jax.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Experiment:
     loaded: LoadedConfig
-    method: Round[Any]
+    method: BoundMethod
     arrays: ClientArrays
     attackers: Rows
     graph: tuple[Rows, Rows] | None
@@ -129,7 +125,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     apart = begun.get("splits_apart", config.privacy.is_on)
     assignment = splits.assign(dataset, config.data, seed, apart)
     graph = None
-    if config.traits.uses_graph:
+    if config.needs.links == "graph":
         graph = topology.draw(config.topology, clients, config.run.rounds, seed)
     base = create_model(config, dataset)
     catalogue.check_output(base, len(dataset.classes), dataset.task)
@@ -138,12 +134,12 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     sizes = assignment.sizes[Subset.TRAIN].astype(int)
     with plugins.blame_user_code():
         trainer = _trainer(config, model, sizes.mean(), capacities[Subset.TRAIN])
-        pipeline = _pipeline(config, model)
+        pipeline, senders = config.pipeline, config.needs.senders(clients, len(attackers))
         for stage in (pipeline.attack, *pipeline.stages.values()):
             trials.of_stage(stage, model, dataset.y)
-        trials.of_own_functions(trainer, config.eval, dataset.y)
-        pipeline = pipeline.resolve(roster_of(config.traits, clients, len(attackers)))
-    facts = RunFacts(
+        trials.of_own_functions(trainer, pipeline.server, config.eval, dataset.y)
+        pipeline = pipeline.resolve(senders)
+    facts = Facts(
         trainer=trainer,
         pipeline=pipeline,
         train_sizes=sizes,
@@ -151,21 +147,21 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         capacities=capacities,
         degree=config.topology.degree if graph is None else int(graph[1].sum(2).max()),
         attackers=len(attackers),
+        senders=senders,
         task=dataset.task,
         budget=placement.largest_budget(config.compute, offered),
         rounds=config.run.rounds,
         eval_every=config.eval.every,
-        slots=0 if graph is None else graph[0].shape[2],
+        differentiable=config.compute.differentiable,
         dynamic=config.topology.dynamic,
         graph=graph,
     )
     with plugins.blame_user_code():
-        rule = config.method.part.resolve(facts)
-        method = rule.bind(facts)
+        method = BoundMethod.of(config.method.part.resolve(facts), facts)
     shared = None
-    if Traits.of(rule).needs_shared_validation:
+    if method.needs.shared_validation:
         sources = (dataset, loaded.external, assignment, config.data, seed)
-        shared = shared_validation.select(*sources, by_client=Traits.of(rule).validates_in_batches)
+        shared = shared_validation.select(*sources, by_client=method.needs.validation_by_client)
         facts = replace(facts, shared_validation=len(shared[1]))
     if config.eval.ranked_average and len(dataset.global_test) < 2:
         raise InputError(
@@ -177,8 +173,8 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     elif method.states_epsilon:
         private_inputs.check(config, dataset, assignment)
         scales = private_inputs.scales(config.data, dataset, scales)
-    if "scales" in outdated:
-        method = method.without_epsilon(OUTDATED["scales"])
+    if "scales" in outdated and method.privacy:
+        method = method.replace(privacy=method.privacy.replace(gap=OUTDATED["scales"]))
     arrays_on = partial(
         ClientArrays,
         dataset,
@@ -188,6 +184,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         config.train.class_weights,
         config.train.batch_size,
         known=scales,
+        fixed_loops=config.compute.differentiable,
     )
     arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
     read = shared and (*shared, placement.side_by_side(method, arrays.axis))
@@ -196,7 +193,7 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
 
 
 def create_model(config: Config, dataset: Dataset) -> Model:
-    projection = config.traits.input_projection
+    projection = config.needs.projection
     if projection and config.model.name in catalogue.MODELS and config.model.part is not MLP:
         raise InputError(
             f"method.projection turns images into vectors, which {config.model.name} cannot read. "
@@ -214,19 +211,9 @@ def _array(values: list[Any] | None) -> Rows | None:
 
 
 def _divided(config: Config, base: Model, fixes_norms: bool) -> Model:
-    head, kept = config.model.head, frozenset(config.traits.personal_leaves(base))
+    head, kept = config.model.head, frozenset(config.needs.personal(base))
     frozen, personal = head.patterns("frozen"), head.patterns("personal")
     return patterns.divided(base, frozen, personal, head.lora, kept, fixes_norms)
-
-
-def _pipeline(config: Config, model: Model) -> Pipeline:
-    stages = OrderedDict((name, stage.part) for name, stage in config.stages.items())
-    server = config.server if config.server.is_on else None
-    if server:
-        params = jax.eval_shape(trees.floats, model.shapes["params"])
-        optimizers.check(server.optimizer, params, "server.optimizer")
-    parts = (config.defence, config.network, config.privacy, config.compression, server)
-    return Pipeline(config.attack.part, stages, *parts)
 
 
 def _trainer(config: Config, model: Model, size: float, capacity: int) -> Trainer:

@@ -13,6 +13,7 @@ from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.weights import exported, published
+from lightyear_jax.runs.storing import upgrades
 
 
 def weights_and_scales(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, Scales]:
@@ -28,7 +29,7 @@ def _pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, S
     if not config.model.head.pretrained:
         return None, Scales()
     file, white = published.locate(config.model.head.pretrained), dataset.white
-    if (about := exported.about(file)) is None:
+    if (about := upgrades.about_export(file)) is None:
         published.check_settings(file.parent, config.model.name, config.model.options)
         weights = published.read(file, config.model.name, model.shapes)
         stated = published.normalisation(file.parent, dataset.x.shape[-1])

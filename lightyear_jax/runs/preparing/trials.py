@@ -20,6 +20,7 @@ from lightyear_jax.host.plugins import Own
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.training import losses, metrics, optimizers
+from lightyear_jax.training.server_optimizer import ServerOptimizer
 from lightyear_jax.training.trainer import Trainer
 
 _HOOKS = (
@@ -29,7 +30,9 @@ _HOOKS = (
 _NOT_TRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
 
-def of_own_functions(trainer: Trainer, scores: EvalOptions, labels: Rows) -> None:
+def of_own_functions(
+    trainer: Trainer, server: ServerOptimizer | None, scores: EvalOptions, labels: Rows
+) -> None:
     train, model = trainer.options, trainer.model
     rows = model.classes + 1  # so that a value for each class is not taken for one for each sample
     y = _batch_like(labels, rows)
@@ -47,6 +50,9 @@ def of_own_functions(trainer: Trainer, scores: EvalOptions, labels: Rows) -> Non
         raise InputError(f"train.schedule: {own} must give one learning rate a round.")
     trained = model.join(model.shapes)["params"]
     optimizers.check(train.optimizer, jax.eval_shape(trees.floats, trained))
+    if server:
+        shared = jax.eval_shape(trees.floats, model.shapes["params"])
+        optimizers.check(server.optimizer, shared, "server.optimizer")
     if isinstance(loss := train.loss, Own):
         _traced("train.loss", loss, partial(losses.per_sample, loss, "train.loss"), logits, y)
     for metric in (scores.metric, *scores.also):

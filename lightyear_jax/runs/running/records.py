@@ -4,6 +4,7 @@ import functools
 import math
 from importlib import metadata
 
+import jax
 import numpy as np
 import tomli_w
 
@@ -42,7 +43,7 @@ def description(experiment: Experiment) -> Record:
         "classes": list(dataset.classes),
         "sites": dataset.client_site_names,
         "image": list(dataset.x.shape[1:]),
-        "projection": experiment.config.traits.input_projection,
+        "projection": experiment.config.needs.projection,
         "white": white,
         "mean": mean.tolist(),
         "std": std.tolist(),
@@ -53,31 +54,22 @@ def description(experiment: Experiment) -> Record:
     }
 
 
-def diagnostics(info: Info, clients: int) -> Record:
-    if "present" not in info:
-        return _decisions(info, clients)
-    ids, present = np.asarray(info.get("cohort", np.arange(clients))), info["present"]
-    order = np.argsort(ids)[: np.sum(ids < clients)]  # without the empty slots
-    absent = {"absent": ids[order][~present[order]].tolist()}
-    if "weights" in info:
-        info = info | {"cohort": info["cohort"][order], "weights": info["weights"][order]}
-    return _decisions(info, clients) | absent
-
-
-def _decisions(info: Info, clients: int) -> Record:
-    if {"neighbours", "accepted", "scores"} <= info.keys():
-        selection = (info["neighbours"], info["accepted"], info["scores"])
-        neighbours, accepted, scores = (table[:clients] for table in selection)
-        rounded = scores.astype(float).round(6).tolist()
-        pairs = (zip(*row, strict=True) for row in zip(neighbours.tolist(), rounded, strict=True))
-        return {
-            "accepted": [ids[on].tolist() for ids, on in zip(neighbours, accepted, strict=True)],
-            "scores": [{id: score for id, score in row if math.isfinite(score)} for row in pairs],
-        }
-    if {"cohort", "weights"} <= info.keys():
-        weights = [float(w) if np.isfinite(w) else None for w in info["weights"]]
-        return {"cohort": info["cohort"].tolist(), "weights": weights}
-    return {"best_step": info["best_step"][:clients].tolist()} if "best_step" in info else {}
+def diagnostics(round: int, info: Info, clients: int) -> Record:
+    """All that a round recorded, with the slots of cohorts and of neighbours turned into ids."""
+    line, scored = {key: info[key] for key in info if key not in ("round", "bytes_sent")}, {}
+    if "present" in line:
+        ids, present = line.get("cohort", np.arange(clients)), line.pop("present")
+        order = np.argsort(ids)[: np.sum(ids < clients)]  # without the empty slots
+        line = jax.tree.map(lambda a: a[order] if np.shape(a)[:1] == ids.shape else a, line)
+        line["absent"] = ids[order][~present[order]]
+    if {"neighbours", "accepted", "scores"} <= line.keys():
+        neighbours, scores = line.pop("neighbours"), line.pop("scores").astype(float).round(6)
+        accepted = zip(neighbours, line.pop("accepted"), strict=True)
+        scored["accepted"] = [ids[on].tolist() for ids, on in accepted]
+        rows = map(zip, neighbours.tolist(), scores.tolist())
+        scored["scores"] = [{id: one for id, one in row if math.isfinite(one)} for row in rows]
+    plain: Record = jax.tree.map(lambda a: np.ma.masked_invalid(a).tolist(), line)  # NaN is None
+    return {"round": round} | plain | scored
 
 
 @functools.cache

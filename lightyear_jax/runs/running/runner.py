@@ -158,7 +158,8 @@ class _Run:
         checkpoints, done = Checkpoints(folder.path), len(folder.metrics)
         if not done:
             return None
-        return checkpoints.restore(self.programs.state_shapes(), axis, done)
+        negated = (folder.description or {}).get("negated", {})
+        return checkpoints.restore(self.programs.state_shapes(), axis, done, negated)
 
     def _check_length(self, folder: RunFolder) -> None:
         """Refuse to go on with rounds that were run as part of another total."""
@@ -167,7 +168,7 @@ class _Run:
         if not self.saved_round or planned == config.run.rounds:
             return
         is_own = any(key.endswith(".name") and key != "model.name" for key, *_ in config.own_parts)
-        if config.traits.uses_total_rounds or (is_own and self.programs.reads_rounds(self.state)):
+        if config.needs.total_rounds or (is_own and self.programs.reads_rounds(self.state)):
             with for_stored_run((folder.description or {}).get("may_lengthen", False)):
                 refuse_new(
                     f"This run's schedule depends on the total number of rounds, and the first "
@@ -194,9 +195,7 @@ class _Run:
             line = {"round": round, "seconds": seconds, "bytes_sent": sent, **scores}
             self.metrics.append(line)
             if self.folder:
-                self.folder.append(
-                    line, {"round": round, **records.diagnostics(info, config.data.clients)}
-                )
+                self.folder.append(line, records.diagnostics(round, info, config.data.clients))
             watch(line)
         self.last_seconds = max(seconds for _, seconds in results)
         return scores
@@ -229,23 +228,26 @@ class _Run:
         started = time.monotonic()
         if self.folder:
             self.folder.sync()
-        self.checkpoints.save(
-            self.experiment.method, self.state, global_model, self.config.checkpoint.keep
-        )
+        parts = self.experiment.method.model_parts(self.state)
+        self.checkpoints.save(self.state, parts, global_model, self.config.checkpoint.keep)
         pause = max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
         self.next_save = time.monotonic() + pause
 
     def _summary(self, scores: Record) -> Record:
         experiment, mesh = self.experiment, self.experiment.arrays.axis.mesh
-        own, reasons = experiment.method.summary(len(self.metrics))
+        spent, reasons = {}, evaluation.null_reasons(experiment, scores)
+        if privacy := experiment.method.privacy:
+            spent = privacy.spent(len(self.metrics))
+            if spent["epsilon"] is None:
+                reasons["epsilon"] = privacy.gap or "the noise is too small"
         summary = {
             "format_version": FORMAT_VERSION,
             "status": "diverged" if scores.get("diverged") else "done",
             "round": len(self.metrics),
             "metric": str(self.config.eval.metric),
             **{key: value for key, value in scores.items() if key != "diverged"},
-            **own,
-            "null_reasons": evaluation.null_reasons(experiment, scores) | reasons,
+            **spent,
+            "null_reasons": reasons,
             "attackers": experiment.attackers.tolist(),
             "client_sizes": experiment.arrays.assignment.sizes.sum(0).tolist(),
             "data_hash": experiment.loaded.dataset.digest,

@@ -93,7 +93,7 @@ def _name(loaded: LoadedConfig) -> str:
     """A schedule over the total of rounds makes a shorter run no part of a longer one."""
     config = loaded.config
     method = re.sub(r"\W", "_", config.method.name.rpartition(":")[2])
-    length = f"-{config.run.rounds}rounds" * config.traits.uses_total_rounds
+    length = f"-{config.run.rounds}rounds" * config.needs.total_rounds
     return f"{method}-seed{config.run.seed}{length}-{loaded.digest[:12]}"
 
 
@@ -111,7 +111,7 @@ def _in_stored_folders(jobs: list[Job], runs: Path) -> list[Job]:
         config = job.cell.config
         for folder in stored.get(json.dumps(job.loaded.identity, sort_keys=True), ()):
             is_as_long = (folder.config or {}).get("rounds") == config.run.rounds
-            if is_as_long or not config.traits.uses_total_rounds:
+            if is_as_long or not config.needs.total_rounds:
                 return replace(job, name=folder.path.name)
         return job
 

@@ -18,7 +18,7 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import files
-from lightyear_jax.methods import Method, State
+from lightyear_jax.methods import State
 from lightyear_jax.runs.placing import devices
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -30,13 +30,20 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "checkpoints"
 
-    def save(self, method: Method, state: State, global_model: Variables, keep: int) -> None:
+    def save(
+        self, state: State, parts: tuple[Variables, Variables], global_model: Variables, keep: int
+    ) -> None:
+        """Of the clients' models, in their two `parts`, it adds only what the state lacks."""
         partial = self.folder / "partial"
         if devices.is_leader():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         devices.largest(0)
         arrays = trees.named_leaves({"state": _raw(state), "global_model": global_model})
+        names, index = {id(array): name for name, array in arrays.items()}, dict[str, Any]()
+        for kind, part in zip(("common", "own"), map(trees.named_leaves, parts), strict=True):
+            index[kind] = {leaf: names.get(id(a), f"{kind}/{leaf}") for leaf, a in part.items()}
+            arrays |= {index[kind][leaf]: array for leaf, array in part.items()}
         try:
             _require_room(partial, trees.nbytes(arrays) // jax.process_count())
             with _checkpointer() as checkpointer:
@@ -44,7 +51,7 @@ class Checkpoints:
                     partial.absolute() / "arrays", {k: a for k, a in arrays.items() if a.size}
                 )
             if devices.is_leader():
-                self._publish(partial, method, state, keep)
+                self._publish(partial, index, int(state.round), keep)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(
@@ -52,8 +59,13 @@ class Checkpoints:
             ) from error
         devices.largest(0)
 
-    def restore(self, shapes: State, axis: ClientAxis, latest: int) -> State | None:
-        """The newest intact state of round `latest` or before, laid out for `axis`."""
+    def restore(
+        self, shapes: State, axis: ClientAxis, latest: int, negated: dict[str, str]
+    ) -> State | None:
+        """The newest intact state of round `latest` or before, laid out for `axis`.
+
+        An array that it lacks is the negative of another, if `negated` pairs their names' starts.
+        """
         path = next(self.intact(latest), None)
         if path is None:
             return None
@@ -66,8 +78,13 @@ class Checkpoints:
             name: target(name, leaf)
             for name, leaf in trees.named_leaves({"state": jax.eval_shape(_raw, shapes)}).items()
         }
-        _check_shapes(path, targets)
-        stored = read_arrays(path, targets)
+        found, sources = shapes_of(path), {name: name for name in targets}
+        for new, old in negated.items():
+            sources |= {name: name.replace(new, old) for name in targets.keys() - found.keys()}
+        wanted = {sources[name]: target for name, target in targets.items()}
+        _check_shapes(path, found, wanted)
+        read = read_arrays(path, wanted)
+        stored = {name: read[old] if old == name else -read[old] for name, old in sources.items()}
 
         def typed(like: Any, leaf: jax.Array) -> jax.Array:
             return jax.random.wrap_key_data(leaf) if keys.is_key(like) else leaf
@@ -97,16 +114,10 @@ class Checkpoints:
             if int(path.name) > round:
                 self._discard(path)
 
-    def _publish(self, partial: Path, method: Method, state: State, keep: int) -> None:
-        names = trees.rebuilt(state, trees.named_leaves({"state": state}))
-        common, own = map(trees.named_leaves, method.model_parts(names))
-        index = {
-            "common": common,
-            "own": own,
-            "checksums": _checksums(partial / "arrays", sync=True),
-        }
+    def _publish(self, partial: Path, index: dict[str, Any], round: int, keep: int) -> None:
+        index["checksums"] = _checksums(partial / "arrays", sync=True)
         files.write_atomically(partial / "index.json", json.dumps(index))
-        partial.rename(self.folder / str(int(state.round)))
+        partial.rename(self.folder / str(round))
         for old in self.paths()[:-keep]:
             self._discard(old)
 
@@ -147,9 +158,10 @@ def read_arrays(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[st
     }
 
 
-def _check_shapes(path: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> None:
+def _check_shapes(
+    path: Path, stored: dict[str, tuple[int, ...]], targets: dict[str, jax.ShapeDtypeStruct]
+) -> None:
     """Reading would pad or cut any axis. Only the padded client axis may differ."""
-    stored = shapes_of(path)
     for name, target in targets.items():
         skipped, found = name.startswith("state/per_client"), stored.get(name)
         if target.size and (found is None or found[skipped:] != target.shape[skipped:]):

@@ -37,7 +37,7 @@ class RunFolder:
     @property
     def description(self) -> Record | None:
         stored = read_versioned(self.path / "run.json")
-        return stored and upgrades.description(stored)
+        return stored and upgrades.upgraded(stored)
 
     @property
     def summary(self) -> Record | None:
@@ -89,7 +89,7 @@ class RunFolder:
     def scored_lines(self) -> list[Record]:
         """`metrics`, each line with its `left_out`, once the run is finished."""
         summary = self.summary
-        if not summary or (self.description or summary)["format_version"] == FORMAT_VERSION:
+        if not summary or (self.description or {}).get("counts_unscored", True):
             return self.metrics
         return [upgrades.with_left_out(line, summary["attackers"]) for line in self.metrics]
 

@@ -1,14 +1,21 @@
-"""Records of earlier formats, brought to the present one as they are read."""
+"""Stored runs and exported files of earlier formats, brought to the present one on opening.
 
+No other code knows that earlier formats exist. It reads these keys, which an upgrade may add:
+`outdated`, `splits_apart`, `may_lengthen`, `counts_unscored` and `negated`.
+"""
+
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightyear_jax.config import identity as identities
 from lightyear_jax.data import labels
+from lightyear_jax.methods.catalogue import METHODS
+from lightyear_jax.models.weights import exported
 
 Record = dict[str, Any]
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 OUTDATED = {
     "rule": "its method has been corrected since, so its rounds mix two rules if it goes on",
@@ -18,18 +25,31 @@ OUTDATED = {
 """What an earlier release got wrong in a run, which its `outdated` lists."""
 
 
-def description(stored: Record) -> Record:
-    """The content of `run.json`."""
-    if stored["format_version"] == FORMAT_VERSION:
-        return stored
+def upgraded(stored: Record) -> Record:
+    """The content of `run.json`, through each later format in turn."""
+    for step in (_to_format_2, _to_format_3)[stored["format_version"] - 1 :]:
+        stored = step(stored)
+    return stored
+
+
+def about_export(file: Path) -> Record | None:
+    """An exported file's metadata, or None if the file is not one of ours."""
+    about = exported.about(file)
+    return _with_white(about) if about and about["lightyear_format"] == 1 else about
+
+
+def _to_format_2(stored: Record) -> Record:
     identity, coding = stored.get("identity", {}), stored.get("coding", {})
     is_masked = stored.get("class_mix", ()) is None and identity.get("data.clients", 0) <= 100_000
-    stored = preprocessing({"task": "segmentation" if is_masked else "classification"} | stored)
+    stored = _with_white({"task": "segmentation" if is_masked else "classification"} | stored)
     is_private = "privacy.epsilon" in identity or bool(identity.get("privacy.noise"))
     has_scales = {"data.mean", "data.std"} <= identity.keys() or "vocabulary" in coding
+    has_no_norms = identity.get("model.name") in ("mlp", "vit", "lstm")
     applies = {
         "rule": identity.get("method.name") in ("gradient_tracking", "geometric_median"),
-        "statistics": "model.frozen" in identity and _may_have_batch_norm(identity),
+        "statistics": "model.frozen" in identity
+        and not has_no_norms
+        and identity.get("model.batch_norm", True),
         "scales": is_private and (not has_scales or bool(stored.get("target_scale"))),
     }
     names = identities.of_names(stored["classes"], stored.get("sites", ()), coding)
@@ -40,10 +60,43 @@ def description(stored: Record) -> Record:
         "outdated": [fault for fault in OUTDATED if applies[fault]],
         "splits_apart": False,
         "may_lengthen": True,
+        "counts_unscored": False,
     }
 
 
-def preprocessing(stored: Record) -> Record:
+def _to_format_3(stored: Record) -> Record:
+    """An identity left some keys out at their defaults, and `fedavgm` kept its own momentum."""
+    identity = stored.get("identity", {})
+    method, attack = identity.get("method.name"), identity.get("attack.name")
+    has_trigger = attack in ("backdoor", "model_replacement")
+    defaults: list[tuple[bool, Record]] = [
+        (True, {"attack.start": 1, "compression.name": "none"}),
+        (True, {"server.optimizer": "sgd", "server.lr": 1.0}),
+        ("train.lr_decay" in identity, {"train.schedule": "constant", "train.warmup": 0}),
+        (
+            identity.get("train.schedule") == "step",
+            {"train.step_rounds": 10, "train.step_factor": 0.1},
+        ),
+        ("bucketing" in identity.get("defence.before", ()), {"defence.bucket_size": 2}),
+        (has_trigger, {"attack.trigger": "patch"}),
+        (has_trigger and "attack.patch" in identity, {"attack.position": "bottom_right"}),
+        (attack == "backdoor", {"attack.persistent": False}),
+        (method in METHODS and "method.norm" in identity, {"method.mode": "evaluation"}),
+        (method in ("ntk_dfl", "ntk_fl"), {"method.send": "jacobian"}),
+    ]
+    for applies, values in defaults:
+        identity = values | identity if applies else identity
+    stored = stored | {"identity": identity}
+    if method != "fedavgm":
+        return stored
+    stacked = identity["server.optimizer"] != "sgd" or bool(identity.get("server.momentum"))
+    return stored | {
+        "outdated": [*stored.get("outdated", ()), *["rule"] * stacked],
+        "negated": {"state/shared/optimizer/0/0/trace/": "state/shared/memory/"},
+    }
+
+
+def _with_white(stored: Record) -> Record:
     """A run's or an exported file's record of format 1, in which white was not yet settled."""
     coding, white = stored.get("coding") or {}, stored.get("white")
     reach = np.max(np.add(stored.get("mean", 0), np.multiply(3, stored.get("std", 0))))
@@ -58,7 +111,7 @@ def preprocessing(stored: Record) -> Record:
 
 
 def with_left_out(line: Record, attackers: list[int]) -> Record:
-    """A line of format 1's `metrics.jsonl`, in which only `per_client` shows who has no score."""
+    """A line of format 1's metrics, in which only `per_client` shows who has no score."""
     left_out: dict[str, int] = {}
     for key in line:
         if (prefix := key.removesuffix("per_client")) != key:
@@ -67,8 +120,3 @@ def with_left_out(line: Record, attackers: list[int]) -> Record:
             counts = {"honest_mean": honest, "honest_worst": honest, "all_mean": len(lacking)}
             left_out |= {prefix + mean: n for mean, n in counts.items() if n}
     return {"left_out": left_out} | line
-
-
-def _may_have_batch_norm(identity: Record) -> bool:
-    name = identity["model.name"]
-    return name not in ("mlp", "vit", "lstm") and identity.get("model.batch_norm", True)

@@ -15,7 +15,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.linear import Linear
 from lightyear_jax.stages import Attack, option
-from lightyear_jax.stages.receivers import Receivers
+from lightyear_jax.stages.attack import Receivers
 from lightyear_jax.training import losses
 from lightyear_jax.training.trainer import Trainer
 

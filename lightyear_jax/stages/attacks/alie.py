@@ -11,7 +11,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import Attack, Attacker, Messages, option
-from lightyear_jax.stages.stage import Roster
+from lightyear_jax.stages.stage import Senders
 
 
 class Alie(Attack):
@@ -21,11 +21,11 @@ class Alie(Attack):
 
     z: Literal["paper"] | float = option(1.0, "how many standard deviations")
 
-    def resolve(self, roster: Roster) -> Self:
+    def resolve(self, senders: Senders) -> Self:
         """The paper's z is Φ⁻¹((n − f − s)/(n − f)), with s = ⌊n/2⌋ + 1 − f."""
         if self.z != "paper":
             return self
-        n, f = roster.senders, roster.attackers
+        n, f = senders.count, senders.attackers
         if not 0 < (supporters := n // 2 + 1 - f) < n - f:
             raise InputError(
                 f"attack.z = paper needs 3 clients a round, of which at most half attack, and "

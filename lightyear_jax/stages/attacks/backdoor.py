@@ -28,15 +28,15 @@ class Backdoor(Attack):
     patch: int = option(3, "side of the patch, in pixels", ge=1)
     share: float = option(0.5, "share of each batch that gets the trigger", gt=0, le=1)
     trigger: Literal["patch", "blend"] = option(
-        "patch", "a bright square, or a faint pattern over the whole image", added=True
+        "patch", "a bright square, or a faint pattern over the whole image"
     )
     position: Position | tuple[int, int] = option(
-        "bottom_right", "where the patch lies, or its first row and column", added=True, ge=0
+        "bottom_right", "where the patch lies, or its first row and column", ge=0
     )
     opacity: float | None = option(
         None, "the trigger's share of a pixel; unset: 1, or 0.1 to blend", traced=True, gt=0, le=1
     )
-    persistent: bool = option(False, "peers keep their backdoored model as their own", added=True)
+    persistent: bool = option(False, "peers keep their backdoored model as their own")
 
     @property
     def persists(self) -> bool:

@@ -6,7 +6,7 @@ from jax import Array
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import Attack, option
-from lightyear_jax.stages.receivers import Receivers
+from lightyear_jax.stages.attack import Receivers
 
 
 class Dissensus(Attack):

@@ -10,7 +10,7 @@ from lightyear_jax.aggregators.selection import krum_ranks
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import Attack, Attacker, Messages, option
 from lightyear_jax.stages.attacks.crowd import Crowd
-from lightyear_jax.stages.stage import Roster
+from lightyear_jax.stages.stage import Senders
 
 _LEAST, _MOST_HALVINGS = 1e-5, 40
 
@@ -22,8 +22,8 @@ class Fang(Attack):
         "auto", "the rule that it is made for; auto is krum for Krum and its kin"
     )
 
-    def resolve(self, roster: Roster) -> Self:
-        fitting = "krum" if roster.faces_krum else "trimmed_mean"
+    def resolve(self, senders: Senders) -> Self:
+        fitting = "krum" if senders.faces_krum else "trimmed_mean"
         return self.replace(against=fitting) if self.against == "auto" else self
 
     def observe(self, messages: Messages, honest: Array) -> Tree:

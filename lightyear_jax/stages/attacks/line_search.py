@@ -9,8 +9,8 @@ from jax import Array, lax
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import option
+from lightyear_jax.stages.attack import Receivers
 from lightyear_jax.stages.attacks.crowd import Crowd
-from lightyear_jax.stages.receivers import Receivers
 
 _GROWTH, _SHRINKAGE = 2.0, 0.8
 

@@ -4,9 +4,9 @@ from jax import Array
 
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import Attack
+from lightyear_jax.stages.attack import Receivers
 from lightyear_jax.stages.attacks import line_search
 from lightyear_jax.stages.attacks.crowd import Crowd
-from lightyear_jax.stages.receivers import Receivers
 
 
 class OptimalAlie(Attack):
