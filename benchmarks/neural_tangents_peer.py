@@ -27,7 +27,6 @@ def ntk_of(model: nn.Module, implementation: int) -> Callable[[Any, jax.Array], 
     replaced = {"linearize": _linearize, "source_info_util": source_info_util, "config": jax.config}
     internals.ad = SimpleNamespace(**vars(ad) | replaced)
     internals._eqn_vjp_fn = _transpose
-    vars(jax.core).setdefault("DShapedArray", None)
     return lambda variables, x: ntk(x, None, variables["params"], buffers=variables)
 
 

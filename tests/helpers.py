@@ -23,6 +23,7 @@ from lightyear_jax.runs.placing import compiled
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+EXAMPLES = ROOT / "docs" / "examples"
 PUBLIC = [
     f"lightyear_jax{part}" for part in ("", ".aggregators", ".kernels", ".methods", ".stages")
 ]

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from lightyear_jax.config import parsing
+from lightyear_jax.methods.catalogue import METHODS
 from tests.data.files import grey, load, noise, values
 from tests.helpers import PUBLIC, ROOT, slow
 
@@ -57,12 +58,17 @@ def test_examples_run(lightyear, name):
             assert "Diverged" not in output
 
 
-@pytest.mark.parametrize(
-    ("package", "name"),
-    [(package, name) for package in PUBLIC for name in importlib.import_module(package).__all__],
-)
-def test_each_public_name_has_an_example_that_runs(package, name):
-    thing = getattr(importlib.import_module(package), name)
+def public_things():
+    """But for the built-in methods, which have a page, and for the names of types."""
+    for package in map(importlib.import_module, PUBLIC):
+        for name in set(package.__all__) - {"Info", "Scorer", "Tree", "Variables"}:
+            if (thing := getattr(package, name)) not in METHODS.values():
+                yield name, thing
+
+
+@pytest.mark.parametrize("name", sorted(dict(public_things())))
+def test_each_public_name_has_an_example_that_runs(name):
+    thing = dict(public_things())[name]
     examples = [test for test in doctest.DocTestFinder().find(thing, name) if test.examples]
     assert examples
     for example in examples:

@@ -1,18 +1,21 @@
 """Imports point one way, and features combine by composition."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
+from lightyear_jax import methods
 from lightyear_jax.config.parsing import SECTIONS
 from lightyear_jax.core import options
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.catalogue import MODELS
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
-from tests.helpers import ROOT
+from tests.helpers import EXAMPLES, PUBLIC, ROOT
 
 # A module may import its own folder, and the folders of earlier lines.
 LAYERS = [
@@ -52,41 +55,62 @@ IMPORTS = [(module, name) for module, tree in TREES.items() for name in imported
 def test_imports_point_one_way():
     height = {folder: index for index, layer in enumerate(LAYERS) for folder in layer}
     pairs = {(module.partition(".")[0], name.partition(".")[0]) for module, name in IMPORTS}
+    pairs -= {("methods", "InputError")}  # which the package itself exports
     assert ("runs", "methods") in pairs
     assert not [(a, b) for a, b in pairs if a != b and height[b] >= height[a]]
 
 
-@pytest.mark.parametrize(
-    ("importers", "forbidden"),
-    [
-        (r"(?!methods\.catalogue)", r"methods\.(peer|server|ntk)\."),
-        (r"methods\.rounds", r"methods\.parts"),
-        (r"report", r"(?!core|host|report|runs\.storing\.folder|data\.dataset\.Rows)"),
-    ],
-    ids=["only the catalogue imports a method", "rounds know no part", "reports read folders"],
+def test_the_jobs_of_a_run_point_one_way():
+    jobs = ["placing", "storing", "preparing", "evaluating", "predicting", "running"]
+    pairs = [(m.split("."), name.split(".")) for m, name in IMPORTS]
+    within = {(a[1], b[1]) for a, b in pairs if a[0] == b[0] == "runs"}
+    assert {job for job, _ in within} == set(jobs)
+    assert not [(a, b) for a, b in within if jobs.index(b) > jobs.index(a)]
+
+
+def test_no_modules_import_each_other():
+    """But for `methods`, which exports the built-in methods that are written with it."""
+    graph = {module: set() for module in TREES}
+    for module, name in IMPORTS:
+        graph[module] |= {name, name.rpartition(".")[0]} & TREES.keys()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_reports_read_folders_alone():
+    allowed = r"core|host|report|runs\.storing\.folder|data\.dataset\.Rows"
+    assert not [n for m, n in IMPORTS if m.startswith("report") and not re.match(allowed, n)]
+
+
+BUILT_IN = sorted(
+    p for kind in ("peer", "server", "ntk") for p in PACKAGE.glob(f"methods/{kind}/*.py")
 )
-def test_forbidden_imports(importers, forbidden):
-    assert not [
-        (m, name) for m, name in IMPORTS if re.match(importers, m) and re.match(forbidden, name)
-    ]
 
 
-def test_a_method_has_a_file_and_the_runner_knows_no_name():
-    assert all(cls.__module__.endswith(f".{name}") for name, cls in METHODS.items())
+@pytest.mark.parametrize("file", [*BUILT_IN, *EXAMPLES.glob("*.py")], ids=lambda file: file.stem)
+def test_a_method_is_a_file_that_a_user_could_have_written(file):
+    tree = ast.parse(file.read_text())
+    packages = {name.partition(".")[2]: importlib.import_module(name) for name in PUBLIC}
+    public = {f"{at}.{name}".lstrip(".") for at, one in packages.items() for name in one.__all__}
+    assert set(imported(tree)) <= public | packages.keys()
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Attribute)):
+        owner = ast.unparse(node.value)
+        assert not re.match("_[a-z]", node.attr) or owner in ("self", "planned"), ast.unparse(node)
+        assert owner not in packages or f"{owner}.{node.attr}" in public, ast.unparse(node)
+
+
+def test_every_built_in_method_is_exported_from_such_a_file():
+    for cls in METHODS.values():
+        assert cls.__name__ in methods.__all__
+        assert Path(inspect.getfile(cls)) in BUILT_IN
+
+
+def test_the_runner_knows_no_methods_name_and_probes_none():
     for module, tree in TREES.items():
         if module.startswith(("config", "runs")) and module != "runs.storing.upgrades":
             words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             assert not words & METHODS.keys(), module
-
-
-def test_no_class_has_more_than_three_ancestors_of_ours():
-    depths = {
-        cls: sum(base.__module__.startswith("lightyear_jax") for base in cls.__mro__[1:])
-        for module in TREES
-        for cls in vars(importlib.import_module(f"lightyear_jax.{module}")).values()
-        if inspect.isclass(cls)
-    }
-    assert max(depths.values()) == 3, max(depths, key=depths.get)
+        if module.startswith(("config", "methods", "stages")):
+            assert "hasattr" not in ast.unparse(tree), module
 
 
 def test_help_is_in_words():

@@ -52,6 +52,7 @@ class LoadedConfig:
 
 
 def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
+    """Read the data, and settle the keys that it decides. Nothing changes a config after this."""
     loaded = {} if loaded is None else loaded
     data = config.data
 
@@ -67,8 +68,9 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     if _wants_tokens(config, dataset):
         data = data.replace(tokens=True)
         dataset = dataset_of(config.data_source, data)
-    config = suitability.settled(config, dataset)
-    config = dataclasses.replace(config, data=data.replace(**_clients(config, dataset)))
+    settled = data.replace(**_clients(config, dataset))
+    config = dataclasses.replace(config, data=settled, **suitability.settled(config, dataset))
+    suitability.check(config, dataset)
     config.warn_of_ignored()
     external = None
     if data.validation_source and config.needs.shared_validation:

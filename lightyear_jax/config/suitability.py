@@ -1,6 +1,5 @@
 """Which losses, metrics, attacks and models have a meaning for the data."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,29 +32,30 @@ _CHOICES = {
 }
 
 
-def settled(config: Config, dataset: Dataset) -> Config:
-    """`config`, with the task's own metric and loss where it names none."""
+def settled(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """The tables that the task decides: its own metric and loss, and the logit of a target."""
     choices, train = _CHOICES[dataset.task], config.train
     if "train.loss" not in config.given and train.loss not in choices.losses:
         train = train.replace(loss=choices.losses[0])
     scores = config.eval.replace(metric=config.eval.metric or choices.metrics[0])
-    config = dataclasses.replace(config, train=train, eval=scores)
+    return {"train": train, "eval": scores, "attack": _aimed(config, dataset)}
+
+
+def check(config: Config, dataset: Dataset) -> None:
     _check_labels(config, dataset)
     _check_inputs(config, dataset)
-    return _aimed(config, dataset)
 
 
-def _aimed(config: Config, dataset: Dataset) -> Config:
+def _aimed(config: Config, dataset: Dataset) -> Choice[Any, Any]:
     """A built-in attack gets the logit of its target, and the config that class's own label."""
     attack = config.attack
     if attack.name not in ATTACKS or "target" not in attack.options:
-        return config
+        return attack
     place = 0
-    if "attack.target" in config.given:
+    if "attack.target" in config.given and dataset.task.picks_one_class:
         place = labels.place_of(attack.options["target"], dataset, "attack.target")
     options = attack.options | {"target": labels.as_typed(dataset.classes[place])}
-    aimed = Choice(attack.head, options, attack.part.replace(target=place))
-    return dataclasses.replace(config, attack=aimed)
+    return Choice(attack.head, options, attack.part.replace(target=place))
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:

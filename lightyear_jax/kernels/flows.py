@@ -104,5 +104,16 @@ def squared_by_expm(g: Array, residual: Array, steps: Sequence[int]) -> Flow:
     return Flow(sums, integrals)
 
 
+@jax.custom_vjp
 def _expm(matrix: Array) -> Array:
     return jnp.asarray(unbatched(partial(jax.scipy.linalg.expm, max_squarings=40), matrix))
+
+
+def _expm_pull_back(matrix: Array, cotangent: Array) -> tuple[Array]:
+    """A corner of exp [[Aᵀ, C], [0, Aᵀ]]. JAX's own rule cannot be transposed under `vmap`."""
+    scale = jnp.maximum(jnp.abs(cotangent).sum(0).max(), 1e-30)
+    block = jnp.block([[matrix.T, cotangent / scale], [jnp.zeros_like(matrix), matrix.T]])
+    return (scale * _expm(block)[: len(matrix), len(matrix) :],)
+
+
+_expm.defvjp(lambda matrix: (_expm(matrix), matrix), _expm_pull_back)

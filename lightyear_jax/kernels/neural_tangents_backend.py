@@ -1,13 +1,14 @@
 """The neural-tangents library as a backend.
 
 Its last release, 0.6.5, imports names that JAX has since moved, and an `experimental` subpackage
-that needs TensorFlow. The names are put back, and the subpackage skipped, only when asked for.
+that needs TensorFlow. The subpackage is skipped, and the names are lent for the import alone.
 """
 
 import functools
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -26,28 +27,43 @@ from lightyear_jax.kernels.structured import Form
 
 @functools.cache
 def library() -> Any:
-    moved = {
-        n: getattr(jax.extend.core, n) for n in ("Jaxpr", "JaxprEqn", "Literal", "Var", "Primitive")
-    }
-    for name, value in {**moved, "Value": Any, "get_aval": jax.typeof}.items():
-        vars(jax.core).setdefault(name, value)
-    vars(ad).setdefault("zeros_like_p", jax.extend.core.Primitive("zeros_like"))
+    names = ("Jaxpr", "JaxprEqn", "Literal", "Var", "Primitive")
+    moved = {name: vars(jax.extend.core)[name] for name in names}
+    moved |= {"Value": Any, "get_aval": jax.typeof, "DShapedArray": None}
     util = types.ModuleType("jax.util")
     vars(util).update(
         safe_map=lambda fn, *lists: [fn(*items) for items in zip(*lists, strict=True)],
         safe_zip=lambda *lists: list(zip(*lists, strict=True)),
     )
-    vars(jax).setdefault("util", sys.modules.setdefault("jax.util", util))
     skipped = "neural_tangents.experimental"
     sys.modules.setdefault(skipped, types.ModuleType(skipped))
-    try:
-        import neural_tangents
-    except ImportError as error:
-        raise InputError(
-            f"The neural_tangents backend cannot be imported ({error}). Install it without "
-            "TensorFlow: pip install --no-deps neural-tangents==0.6.5 frozendict scipy"
-        ) from error
+    zeros = {"zeros_like_p": jax.extend.core.Primitive("zeros_like")}
+    with (
+        _lent(vars(jax.core), moved),
+        _lent(vars(ad), zeros),
+        _lent(sys.modules, {"jax.util": util}),
+    ):
+        try:
+            import neural_tangents
+        except ImportError as error:
+            raise InputError(
+                f"The neural_tangents backend cannot be imported ({error}). Install it without "
+                "TensorFlow: pip install --no-deps neural-tangents==0.6.5 frozendict scipy"
+            ) from error
+        own_core = types.SimpleNamespace(**vars(jax.core))
+    vars(sys.modules["neural_tangents._src.empirical"])["core"] = own_core
     return neural_tangents
+
+
+@contextmanager
+def _lent(namespace: dict[str, Any], names: dict[str, Any]) -> Iterator[None]:
+    missing = names.keys() - namespace.keys()
+    namespace.update({name: names[name] for name in missing})
+    try:
+        yield
+    finally:
+        for name in missing:
+            del namespace[name]
 
 
 def kernel(

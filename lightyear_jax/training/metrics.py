@@ -4,6 +4,7 @@ A pixel whose label is no class is ignored, and so is an image of nothing else.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,9 +13,10 @@ from jax import Array
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.tasks import Task
+from lightyear_jax.core.tasks import QUANTITIES, Task
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import Own
+from lightyear_jax.training import formulas
 from lightyear_jax.training.losses import outputs_for, per_sample
 
 Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc", "f1", "mae", "rmse", "r2"] | Own
@@ -108,18 +110,6 @@ def _accuracy(logits: Array, y: Array) -> Array:
     return (logits.argmax(-1) == y).reshape(len(y), -1).sum(1) / _counted(logits, y).sum(1)
 
 
-def _dice(logits: Array, y: Array) -> Array:
-    """Each image's mean Dice over the foreground classes that it has or is given; 1 if none."""
-    classes = logits.shape[-1]
-    predicted = jnp.where(y < classes, logits.argmax(-1), 0)
-    given, true = (jax.nn.one_hot(a, classes)[..., 1:] for a in (predicted, y))
-    area = (given + true).sum(range(1, y.ndim))
-    dice = 2 * (given * true).sum(range(1, y.ndim)) / jnp.maximum(area, 1)
-    present = (area > 0).sum(-1)
-    nothing = jnp.where(_counted(logits, y).any(1), 1, jnp.nan)
-    return jnp.where(present > 0, dice.sum(-1) / jnp.maximum(present, 1), nothing)
-
-
 def _mean(values: Array, samples: Samples) -> Array:
     scored = ~jnp.isnan(values)
     return samples.total(jnp.where(scored, values, 0)) / samples.total(scored)
@@ -136,31 +126,22 @@ def _counts_by_class(logits: Array, y: Array) -> Array:
     return jnp.stack([(true * given).sum(1), true.sum(1), given.sum(1)], axis=1)
 
 
-def _mean_f1(values: Array, samples: Samples) -> Array:
+def _mean_f1(counts: Array, samples: Samples) -> Array:
     """Over the classes that are true or predicted anywhere in the split."""
-    hits, true, given = samples.total(values)
-    return jnp.nanmean(2 * hits / (true + given))
+    return jnp.nanmean(formulas.by_class(samples.total(counts))["f1"])
 
 
-def _mean_recall(values: Array, samples: Samples) -> Array:
+def _mean_recall(counts: Array, samples: Samples) -> Array:
     """With one class there is nothing to balance, and a constant answer would score 1."""
-    hits, counts, _ = samples.total(values)
-    return jnp.where(jnp.count_nonzero(counts) > 1, jnp.nanmean(hits / counts), jnp.nan)
+    recalls = formulas.by_class(samples.total(counts))["recall"]
+    return jnp.where(jnp.isfinite(recalls).sum() > 1, jnp.nanmean(recalls), jnp.nan)
 
 
 def _auroc(odds: Array, samples: Samples) -> Array:
-    """The mean, over the classes present, of P(a member outranks a non-member). Ties count half."""
-
-    def one_against_rest(is_labelled: Array, scores: Array) -> Array:
-        member = samples.real & is_labelled
-        other = samples.real & ~member
-        ranked = jnp.sort(jnp.where(other, scores, jnp.inf))
-        below = sum(jnp.searchsorted(ranked, scores, side=side) for side in ("left", "right"))
-        return jnp.where(member, below / (2 * other.sum()), 0).sum() / member.sum()
-
-    y = samples.y
+    """The mean over the classes present, of each against the rest."""
+    y, real = samples.y, samples.real[:, None]
     flags = y if Task.of(y) is Task.MULTILABEL else jax.nn.one_hot(y, odds.shape[1], dtype=bool)
-    return jnp.nanmean(jax.vmap(one_against_rest)(flags.T, odds.T))
+    return jnp.nanmean(jax.vmap(formulas.auroc, 1)(real & flags, real & ~flags, odds))
 
 
 def _log_odds(logits: Array, y: Array) -> Array:
@@ -173,28 +154,16 @@ def _log_odds(logits: Array, y: Array) -> Array:
     return jnp.where(top, logits - rest, log_p - jnp.log1p(-jnp.exp(log_p)))
 
 
-def _mae(errors: Array, samples: Samples) -> Array:
-    return (samples.total(jnp.abs(errors)) / samples.size).mean()
-
-
-def _rmse(errors: Array, samples: Samples) -> Array:
-    return jnp.sqrt(samples.total(errors**2) / samples.size).mean()
-
-
-def _r2(errors: Array, samples: Samples) -> Array:
-    """1 − Σ error² / Σ (y − ȳ)², averaged over the targets that vary in the split."""
-    y = samples.y - samples.y[:1]  # so that equal targets cancel exactly
-    variation = samples.total((y - samples.total(y)[None] / samples.size) ** 2)
-    return jnp.nanmean(1 - samples.total(errors**2) / jnp.where(variation > 0, variation, jnp.nan))
+def _of_errors(name: str, errors: Array, samples: Samples) -> Array:
+    """The mean over the targets that have the score. For R², those that vary in the split."""
+    return jnp.nanmean(formulas.by_target(errors, samples.y, samples.real)[name])
 
 
 _METRICS: dict[str, tuple[Callable[..., Any], Callable[..., Array]]] = {
     "accuracy": (_accuracy, _mean),
-    "dice": (_dice, _mean),
+    "dice": (lambda logits, y: formulas.dice(_counts_by_class(logits, y)), _mean),
     "balanced_accuracy": (_counts_by_class, _mean_recall),
     "auroc": (_log_odds, _auroc),
     "f1": (_counts_by_class, _mean_f1),
-    "mae": (jnp.subtract, _mae),
-    "rmse": (jnp.subtract, _rmse),
-    "r2": (jnp.subtract, _r2),
+    **{name: (jnp.subtract, partial(_of_errors, name)) for name in QUANTITIES},
 }

@@ -1,7 +1,9 @@
 """NTK-DFL and NTK-FL against explicit Jacobians and SciPy's ODE solver."""
 
 import math
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp

@@ -44,6 +44,8 @@ def apply(rule, models, sizes=None, memory=None):
     models, n = np.array(models, np.float32), len(models)
     cohort = Cohort(
         round=0,
+        present=np.ones(n, bool),
+        start=None,
         trainer=None,
         ids=np.arange(n),
         sizes=np.ones(n, int) if sizes is None else np.array(sizes),

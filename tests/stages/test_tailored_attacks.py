@@ -7,8 +7,8 @@ import pytest
 
 from lightyear_jax import InputError, aggregators, build
 from lightyear_jax.stages import Attack
+from lightyear_jax.stages.attack import Receivers
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
-from lightyear_jax.stages.receivers import Receivers
 from tests.helpers import FIXTURES, TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
 from tests.methods.toy import CLIENTS, KEY, ROUNDS, Toy
 from tests.programs import equations, traced

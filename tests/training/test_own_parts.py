@@ -12,8 +12,9 @@ from lightyear_jax.config import loading, parsing
 from lightyear_jax.data.dataset import IGNORED
 from lightyear_jax.host.plugins import Own
 from lightyear_jax.methods import ServerRule
-from lightyear_jax.training import losses, optimizers, schedules
+from lightyear_jax.training import losses, optimizers
 from lightyear_jax.training.options import TrainOptions
+from lightyear_jax.training.trainer import Trainer
 from tests.helpers import TINY, assert_close, flat, run_tiny, small_images
 from tests.methods import toy as plain
 from tests.methods.toy import Toy
@@ -41,7 +42,7 @@ def by_parity(labels, clients, rng):
 
 def rates(rounds, **options):
     options = TrainOptions(lr=1.0, **options)
-    return [float(schedules.learning_rate(options, t, rounds)) for t in range(rounds)]
+    return [float(Trainer(options, None, rounds=rounds).learning_rate(t)) for t in range(rounds)]
 
 
 def test_schedules():

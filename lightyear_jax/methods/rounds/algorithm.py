@@ -7,6 +7,7 @@ from typing import Any, Self
 from jax import Array
 
 from lightyear_jax.core import keys, trees
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.options import Options
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.federation import Federation
@@ -86,11 +87,11 @@ class Algorithm(Options):
         return self
 
     def first_state(self, start: Start) -> State:
-        raise NotImplementedError(f"{type(self).__name__} must define first_state(start).")
+        raise InputError(f"{type(self).__name__} must define first_state(start).")
 
     def run_round(self, round: Any) -> tuple[State, Info]:
         """What `round.finish` gives. It is a `ServerRound` or a `PeerRound`, by `needs.links`."""
-        raise NotImplementedError(f"{type(self).__name__} must define run_round(round).")
+        raise InputError(f"{type(self).__name__} must define run_round(round).")
 
     def model_parts(self, state: State) -> tuple[Variables, Variables]:
         """What clients are scored on: the variables that all have, and a stack of their own."""

@@ -17,6 +17,7 @@ from lightyear_jax.methods.rounds.inbox import Inbox
 from lightyear_jax.methods.rounds.pooling import Pooling
 from lightyear_jax.methods.rounds.public_copies import PublicCopies
 from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.stages.pipeline import Feature
 
 
 @dataclass
@@ -97,6 +98,10 @@ class PeerRound(Round):
         self._applied.add("poison")
         sent = jnp.where(links.sent, pooling.used(self.sizes)[links.neighbours], 0).sum()
         return pooling.on_peers(self, fn, links.neighbours, links.heard, *stacks), sent
+
+    @property
+    def _features(self) -> dict[Feature, str]:
+        return super()._features | ({"stages": "[compression]"} if self.copies else {})
 
     def _delivered(self, links: Links, sent: Array) -> Links:
         heard = self.pipeline.links.delivered(self.seed, self.number, links.neighbours, sent)

@@ -293,10 +293,14 @@ class Round:
         poisoned = each(lambda *rows: train(poisoner, *rows)["model"], *stacks, only=only)
         return trees.where(self.attackers, poisoned, found["model"]), found
 
+    @property
+    def _features(self) -> dict[Feature, str]:
+        return self.pipeline.features
+
     def _refuse_unapplied(self) -> None:
         """A setting that no step applied would be dropped in silence."""
         for feature, step in _STEP_FOR.items():
-            part = self.pipeline.features.get(feature)
+            part = self._features.get(feature)
             is_due = self.needs.links != "none" and not self.is_rehearsal
             if part and is_due and feature not in self._applied:
                 raise InputError(

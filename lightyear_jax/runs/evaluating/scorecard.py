@@ -12,6 +12,7 @@ import numpy as np
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.data.dataset import MAX_MASK_CLASSES, Dataset, Rows, rows_by_code
 from lightyear_jax.runs.storing.folder import Record
+from lightyear_jax.training import formulas
 
 _COUNTS = ("samples", "true", "predicted")
 
@@ -81,19 +82,12 @@ class Scorecard:
     @cached_property
     def dice(self) -> Rows:
         """[n]: each mask's mean Dice over the foreground classes that it has or is given."""
-        of_classes = self._dice_by_class[:, 1:]
-        nothing = np.where(self._pixel_counts[:, 1].any(1), 1, np.nan)
-        return np.where(np.isnan(of_classes).all(1), nothing, _known_mean(of_classes.T))
+        return np.asarray(formulas.dice(self._pixel_counts))
 
     @cached_property
     def _pixel_counts(self) -> Rows:
         """[n, 3, classes]."""
         return np.array(list(map(self._counted, self.truth, self.given)))
-
-    @cached_property
-    def _dice_by_class(self) -> Rows:
-        hits, true, given = self._pixel_counts.swapaxes(0, 1)
-        return _ratio(2 * hits, true + given)
 
     def _sole_site(self, members: Rows) -> str | None:
         if self.dataset.site is None:
@@ -114,7 +108,9 @@ class Scorecard:
     def _scores(self, members: Rows) -> list[Record]:
         is_regression = self.dataset.task is Task.REGRESSION
         overall, by_class = (self._errors if is_regression else self._agreement)(members)
-        means = {key: _known_mean(one) for key, one in by_class.items() if key not in _COUNTS}
+        means = {
+            key: formulas.known_mean(one) for key, one in by_class.items() if key not in _COUNTS
+        }
         return [
             {"class": None, "samples": len(members), **means, **overall},
             *(
@@ -124,28 +120,26 @@ class Scorecard:
         ]
 
     def _errors(self, members: Rows) -> tuple[Record, dict[str, Rows]]:
-        true = self.truth[members].astype(float)
-        errors, variance = self.given[members] - true, (true - true[0]).var(0)
-        squared = np.square(errors).mean(0)
-        found = {"mae": np.abs(errors).mean(0), "rmse": squared**0.5, "bias": errors.mean(0)}
-        return {}, found | {"r2": 1 - _ratio(squared, variance)}
+        true, real = self.truth[members].astype(float), np.ones(len(members), bool)
+        return {}, formulas.by_target(self.given[members] - true, true, real)
 
     def _agreement(self, members: Rows) -> tuple[Record, dict[str, Rows]]:
         task = self.dataset.task
         if task is Task.SEGMENTATION:
-            hits, true, given = self._pixel_counts[members].sum(0)
+            counts = self._pixel_counts[members].sum(0)
         else:
-            hits, true, given = self._counted(self.truth[members], self.given[members])
-        found = {"true": true, "predicted": given, "precision": _ratio(hits, given)}
-        found |= {"recall": _ratio(hits, true), "f1": _ratio(2 * hits, true + given)}
-        found["iou"] = _ratio(hits, true + given - hits)
-        overall = {"accuracy": _ratio(hits.sum(), true.sum())}
+            counts = self._counted(self.truth[members], self.given[members])
+        hits, true, given = counts
+        found = {"true": true, "predicted": given} | formulas.by_class(counts)
+        overall = {"accuracy": formulas.ratio(hits.sum(), true.sum())}
         if task is Task.SEGMENTATION:
-            found["dice"] = _known_mean(self._dice_by_class[members])
-            overall["dice"] = _known_mean(self.dice[members])
+            found["dice"] = formulas.known_mean(
+                formulas.by_class(self._pixel_counts[members])["f1"]
+            )
+            overall["dice"] = formulas.known_mean(self.dice[members])
         elif task is Task.MULTILABEL:
             pairs = zip(self.truth[members].T, self.answers.outputs[members].T, strict=True)
-            found["auroc"] = np.array([_auroc(*pair) for pair in pairs])
+            found["auroc"] = np.array([formulas.auroc(on, ~on, scores) for on, scores in pairs])
             overall["accuracy"] = np.mean(self.truth[members] == self.given[members])
         return overall, found
 
@@ -172,18 +166,3 @@ def _plain(value: float) -> float | None:
     if isinstance(value, int | np.integer):
         return int(value)
     return float(f"{value:.7g}") if math.isfinite(value) else None
-
-
-def _ratio(above: Rows, below: Rows) -> Rows:
-    return np.asarray(above / np.where(below > 0, below, np.nan))
-
-
-def _known_mean(values: Rows) -> Rows:
-    """Along the first axis, without the NaNs."""
-    return _ratio(np.nansum(values, 0), np.count_nonzero(~np.isnan(values), axis=0))
-
-
-def _auroc(flags: Rows, scores: Rows) -> Rows:
-    others = np.sort(scores[~flags])
-    below = sum(np.searchsorted(others, scores[flags], side).sum() for side in ("left", "right"))
-    return _ratio(np.asarray(below), 2 * flags.sum() * len(others))

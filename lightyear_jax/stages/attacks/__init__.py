@@ -1,1 +1,1 @@
-"""The built-in attacks, one a file."""
+"""The built-in attacks."""

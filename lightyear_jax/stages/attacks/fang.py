@@ -9,7 +9,7 @@ from jax import Array, lax
 from lightyear_jax.aggregators.selection import krum_ranks
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.stages import Attack, Attacker, Messages, option
-from lightyear_jax.stages.attacks.crowd import Crowd
+from lightyear_jax.stages.attacks.honest_updates import HonestUpdates
 from lightyear_jax.stages.stage import Senders
 
 _LEAST, _MOST_HALVINGS = 1e-5, 40
@@ -27,29 +27,29 @@ class Fang(Attack):
         return self.replace(against=fitting) if self.against == "auto" else self
 
     def observe(self, messages: Messages, honest: Array) -> Tree:
-        """The crowd's mean, and the two ends between which each coordinate of Δ is drawn."""
-        crowd = Crowd.of(messages, honest)
+        """The honest mean, and the two ends between which each coordinate of Δ is drawn."""
+        seen = HonestUpdates.of(messages, honest)
         if self.against == "krum":
-            near = far = -_passing_krum(crowd, messages.present) * jnp.sign(crowd.mean)
+            near = far = -_passing_krum(seen, messages.present) * jnp.sign(seen.mean)
         else:
             # The offsets' zero rows lie between the honest extremes, so they change neither.
-            rises, offsets = crowd.mean > 0, crowd.offsets
-            near = crowd.mean + jnp.where(rises, offsets.min(0), offsets.max(0))
+            rises, offsets = seen.mean > 0, seen.offsets
+            near = seen.mean + jnp.where(rises, offsets.min(0), offsets.max(0))
             far = jnp.where((near > 0) == rises, near / 2, 2 * near)
-        return crowd._replace(offsets=None), near, far  # type: ignore[arg-type]
+        return seen._replace(offsets=None), near, far  # type: ignore[arg-type]
 
     def forge(self, attacker: Attacker) -> Tree:
-        crowd, near, far = attacker.observed
+        seen, near, far = attacker.observed
         update = near + jax.random.uniform(attacker.key, near.shape) * (far - near)
-        return crowd.shifted(update - crowd.mean)
+        return seen.shifted(update - seen.mean)
 
 
-def _passing_krum(crowd: Crowd, present: Array) -> Array:
+def _passing_krum(seen: HonestUpdates, present: Array) -> Array:
     """λ, halved from its upper bound until Krum picks −λ sign μ. It needs no pass over d."""
-    honest, between, signs = crowd.honest, crowd.squared_distances, jnp.sign(crowd.mean)
+    honest, between, signs = seen.honest, seen.squared_distances, jnp.sign(seen.mean)
     n, f = present.sum(), (present & ~honest).sum()
-    squares = ((crowd.offsets + crowd.mean[None]) ** 2).sum(1)
-    along = crowd.along(signs) + jnp.abs(crowd.mean).sum()
+    squares = ((seen.offsets + seen.mean[None]) ** 2).sum(1)
+    along = seen.along(signs) + jnp.abs(seen.mean).sum()
 
     def is_picked(scale: Array) -> Array:
         to_honest = squares + 2 * scale * along + scale**2 * jnp.abs(signs).sum()

@@ -12,7 +12,7 @@ from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.stages import Attack, Attacker, Context, Messages, option
 from lightyear_jax.stages.attack import observable
-from lightyear_jax.stages.attacks.crowd import Crowd
+from lightyear_jax.stages.attacks.honest_updates import HonestUpdates
 
 
 class Mimic(Attack):
@@ -42,30 +42,32 @@ class Mimic(Attack):
         self, key: Array, state: Tree, messages: Messages, context: Context
     ) -> tuple[Messages, Tree]:
         if state is not None:
-            crowd = Crowd.of(messages, observable(messages, context.honest, context.attackers))
+            seen = HonestUpdates.of(
+                messages, observable(messages, context.honest, context.attackers)
+            )
             is_learning = context.attackers.any() & (state["rounds"] < self.warmup)
-            state = optax.tree.where(is_learning, _learnt(state, crowd, messages.senders), state)
+            state = optax.tree.where(is_learning, _learnt(state, seen, messages.senders), state)
             # In a cohort without the outlier, the farthest of those present stands in.
-            is_outlier = crowd.honest & (messages.senders == state["client"])
+            is_outlier = seen.honest & (messages.senders == state["client"])
             row = jnp.where(
-                is_outlier.any(), is_outlier.argmax(), _farthest(crowd, state["direction"])
+                is_outlier.any(), is_outlier.argmax(), _farthest(seen, state["direction"])
             )
             context = context.replace(honest=jnp.arange(len(is_outlier)) == row)
         return super().apply(key, state, messages, context)
 
 
-def _learnt(state: Tree, crowd: Crowd, senders: Array) -> Tree:
+def _learnt(state: Tree, seen: HonestUpdates, senders: Array) -> Tree:
     """z gains this round's first principal direction: signed like z, and at first by its skew."""
-    products = jax.vmap(crowd.along)(crowd.offsets)
+    products = jax.vmap(seen.along)(seen.offsets)
     scores = unbatched(jnp.linalg.eigh, products)[1][:, -1]
-    main = trees.weighted_sum(crowd.offsets, scores)
+    main = trees.weighted_sum(seen.offsets, scores)
     lean = jnp.where(
         state["rounds"] > 0, trees.dot(main, state["direction"]), scores.max() + scores.min()
     )
     direction = state["direction"] + jnp.where(lean < 0, -main, main)
-    client = senders[_farthest(crowd, direction)].astype(state["client"].dtype)
+    client = senders[_farthest(seen, direction)].astype(state["client"].dtype)
     return {"direction": direction, "rounds": state["rounds"] + 1, "client": client}
 
 
-def _farthest(crowd: Crowd, direction: Array) -> Array:
-    return jnp.where(crowd.honest, crowd.along(direction), -jnp.inf).argmax()
+def _farthest(seen: HonestUpdates, direction: Array) -> Array:
+    return jnp.where(seen.honest, seen.along(direction), -jnp.inf).argmax()

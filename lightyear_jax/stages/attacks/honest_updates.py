@@ -17,7 +17,7 @@ def direction_option() -> Any:
     return option("deviation", "against the honest deviation, their mean update, or its signs")
 
 
-class Crowd(NamedTuple):
+class HonestUpdates(NamedTuple):
     """Updates count from the honest clients' mean start, which for a server is θ.
 
     Attributes:
@@ -32,7 +32,7 @@ class Crowd(NamedTuple):
     honest: Array
 
     @classmethod
-    def of(cls, messages: Messages, honest: Array) -> "Crowd":
+    def of(cls, messages: Messages, honest: Array) -> "HonestUpdates":
         weights = trees.normalised(honest)
         start, model = trees.weighted_sum((messages.starts["params"], messages.models), weights)
         centre = ravel_pytree(model["params"])[0]
@@ -42,7 +42,7 @@ class Crowd(NamedTuple):
 
     @property
     def deviation(self) -> Array:
-        """[d]: σ, with one degree of freedom less; zero for a crowd of one."""
+        """[d]: σ, with one degree of freedom less; zero for one client."""
         return jnp.sqrt((self.offsets**2).sum(0) / jnp.maximum(self.honest.sum() - 1, 1))
 
     @property
