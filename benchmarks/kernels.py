@@ -13,9 +13,8 @@ from lightyear_jax.core import trees
 from lightyear_jax.data import sources
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.kernels import empirical_ntk, evolve
-from lightyear_jax.models.zoo.cnn import CNN
-from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.models.zoo.resnet import ResNet18
+from lightyear_jax.models.zoo.small import CNN, MLP
 
 MODELS = {"mlp": MLP(10, 100), "cnn": CNN(10, (8, 16), 32), "resnet": ResNet18(10)}
 

@@ -19,7 +19,6 @@ from lightyear_jax.data.options import MAX_CLIENTS, DataOptions
 from lightyear_jax.data.splits import read_partition
 from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.models import catalogue
-from lightyear_jax.models.lookup import looks_up_its_input
 
 Datasets = dict[Any, Dataset]
 """Datasets that earlier runs of a sweep have read."""
@@ -131,6 +130,6 @@ def _wants_tokens(config: Config, dataset: Dataset) -> bool:
     arguments = catalogue.with_vocabulary(model.part, model.options, int(dataset.x.max()) + 1)
     try:
         network = catalogue.create(model.part, arguments, len(dataset.classes), dataset.x.shape[3:])
-        return looks_up_its_input(network)
+        return catalogue.looks_up_its_input(network)
     except Exception:  # a model of features may fail on tokens in any way
         return False

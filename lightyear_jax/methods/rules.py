@@ -74,13 +74,14 @@ class PeerRule(Algorithm):
 
     def run_round(self, round: PeerRound) -> tuple[State, Info]:
         inbox = round.send(round.train(self.train))
-        scores = inbox.scores(self.scorer)
+        judges = self.needs.scores != "nothing"
+        scores = inbox.scores(self.scorer) if judges else jnp.where(inbox.heard, 0.0, jnp.nan)
         weights, memory, info = inbox.each(self.decide, scores)
         weights = jnp.asarray(weights, jnp.float32)
         with refusing("A peer rule's weigh must return [degree] weights, one for each score."):
             chex.assert_equal_shape([weights, scores])
         own = {"model": inbox.mix(weights), "memory": memory}
-        return round.finish(own, info=inbox.choices(weights, scores) | info)
+        return round.finish(own, info=(inbox.choices(weights, scores) if judges else {}) | info)
 
 
 class ServerRule(Algorithm):

@@ -8,19 +8,20 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from jax import lax
 
+from lightyear_jax.compute import jaxprs
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.host import plugins
 from lightyear_jax.models import modes
 from lightyear_jax.models.adapter import LinenModel, Model
 from lightyear_jax.models.projected import ProjectedModel
-from lightyear_jax.models.zoo.cnn import CNN
 from lightyear_jax.models.zoo.densenet import DenseNet121
 from lightyear_jax.models.zoo.efficientnet import EfficientNetB0
-from lightyear_jax.models.zoo.lstm import LSTM
-from lightyear_jax.models.zoo.mlp import MLP
 from lightyear_jax.models.zoo.resnet import ResNet18, ResNet50
+from lightyear_jax.models.zoo.small import CNN, LSTM, MLP
 from lightyear_jax.models.zoo.transunet import TransUNet
 from lightyear_jax.models.zoo.unet import UNet
 from lightyear_jax.models.zoo.vit import ViT
@@ -130,3 +131,24 @@ def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Mo
 
         return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)
     return _adapt(factory(arguments), arguments, image)
+
+
+def looks_up_its_input(model: Model) -> bool:
+    """Whether its integer input, before it becomes a float, indexes a table or is made one-hot."""
+    program = jaxprs.trace_flat(
+        lambda x, variables: model.forward(variables, x, None)[0], model.example, model.shapes
+    )
+    tokens = {id(program.jaxpr.invars[0])}
+    for eqn in program.jaxpr.eqns:
+        reads = [id(var) in tokens for var in eqn.invars]
+        if eqn.primitive in (lax.gather_p, lax.dynamic_slice_p) and any(reads[1:]):
+            return True
+        if any(reads):
+            if eqn.primitive in (lax.eq_p, lax.scan_p):
+                return True
+            tokens.update(id(var) for var in eqn.outvars if _is_integer(var))
+    return False
+
+
+def _is_integer(var: Any) -> bool:
+    return bool(jnp.issubdtype(var.aval.dtype, jnp.integer))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.small import MLP
 from tests.helpers import NormalisedCNN
 
 

@@ -8,7 +8,7 @@ import scipy.linalg
 
 from lightyear_jax import InputError
 from lightyear_jax.kernels import empirical_ntk, evolve
-from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.small import MLP
 from tests.helpers import FIXTURES, assert_close, flat
 from tests.kernels.oracles import MODELS, images, jacobian, random_variables
 

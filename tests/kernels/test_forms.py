@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from lightyear_jax import InputError
 from lightyear_jax.kernels import empirical_ntk, ntk_eigenpairs, ntk_vector_product, products
 from lightyear_jax.kernels.neural_tangents_backend import library
-from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.small import MLP
 from tests.helpers import assert_close
 from tests.kernels.oracles import MODELS, images, jacobian, random_variables
 

@@ -53,6 +53,9 @@ def test_each_batch_takes_its_own_statistics(path, room):
 
 
 class Remembering(FedVg):
+    def new_server_memory(self, params, clients):
+        return trees.repeat(params, clients)
+
     def update(self, cohort, weights):
         return self.aggregate(cohort.updates, weights), cohort.models["params"]
 

@@ -126,7 +126,7 @@ def test_buffers_go_whole():
     [
         ("ntk_dfl", TOP, "Set method.top_k or method.bits"),
         ("ntk_fl", TOP, "Set method.top_k or method.bits"),
-        ("dispfl", TOP, "a code of its own"),
+        ("dispfl", TOP, "Set method.bits"),
         ("dfedavg", TOP | {"method.bits": 4}, "Unset method.bits"),
         ("gradient_tracking", TOP, "two vectors"),
         ("fedavg", {"compression.bits": 4}, "Set compression.name = qsgd"),

@@ -138,7 +138,7 @@ def test_the_summary_accounts_for_the_sampling_and_the_rounds_that_were_run(tmp_
 
 def test_a_target_is_met_closely_and_fixes_the_length_of_the_run():
     settings = {"method.name": "fedadam", "privacy": {"clip": 1, "epsilon": 2, "delta": 1e-6}}
-    spent, _ = planned(settings).summary(3)
+    spent = planned(settings).privacy.spent(3)
     assert 1.999 < spent["epsilon"] <= 2
     assert spent["epsilon"] == accounting.epsilon_of(spent["noise"], 1, 3, 1e-6)
     configs = (parsing.load(settings | {"rounds": n}, data=small_images()) for n in (3, 4))
@@ -161,9 +161,9 @@ def test_a_target_is_met_closely_and_fixes_the_length_of_the_run():
 )
 def test_no_epsilon_is_stated_beyond_the_analysis(settings, objects, reason):
     with pytest.warns(UserWarning, match=f"states no epsilon.*{reason}"):
-        spent, reasons = planned(NOISY | settings, **objects).summary(3)
-    assert spent["epsilon"] is None
-    assert reasons["epsilon"]
+        privacy = planned(NOISY | settings, **objects).privacy
+    assert privacy.spent(3)["epsilon"] is None
+    assert privacy.gap
     with pytest.raises(InputError, match=f"privacy.epsilon cannot be met.*{reason}"):
         planned(NOISY | settings | {"privacy.noise": None, "privacy.epsilon": 3}, **objects)
 

@@ -154,6 +154,9 @@ def test_noisy_sgd_draws_each_clients_own_noise_and_resumes(tmp_path):
 
 
 class Wander(ServerRule):
+    def new_server_memory(self, params, clients):
+        return jnp.zeros((clients, 51))
+
     def train(self, client):
         return client.fit(transform=lambda grads, key: optax.tree.random_like(key, grads))
 

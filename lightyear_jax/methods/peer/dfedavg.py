@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from lightyear_jax.methods import Client, Info, Needs, PeerRound, PeerRule, State, option
+from jax import Array
+
+from lightyear_jax.methods import Client, Needs, Peer, PeerRule, option
 
 
 class DFedAvg(PeerRule):
@@ -18,9 +20,8 @@ class DFedAvg(PeerRule):
         levels = {"compression.name": "levels", "compression.bits": self.bits} if self.bits else {}
         return super().needs.but(scores="nothing", weighting=self.weighting, presets=levels)
 
-    def run_round(self, round: PeerRound) -> tuple[State, Info]:
-        inbox = round.send(round.train(self.train))
-        return round.finish({"model": inbox.mix(inbox.weights(self.weighting))})
+    def weigh(self, peer: Peer, scores: Array) -> Array:
+        return peer.weights(self.weighting)
 
 
 class DFedAvgM(DFedAvg):

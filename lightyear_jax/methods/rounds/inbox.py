@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, cast
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -64,6 +65,14 @@ class Peer(struct.PyTreeNode):
     def metropolis_weights(self) -> Array:
         """[degree]: 1 / (1 + max(d_i, d_j))."""
         return self.present / (1 + jnp.maximum(self.present.sum(), self.degrees))
+
+    def weights(self, weighting: Weighting = "uniform") -> Array:
+        """[degree] weights of a mean over this client and all whom it hears."""
+        if weighting == "metropolis":
+            return self.metropolis_weights()
+        own, theirs = (self.size, self.sizes) if weighting == "size" else (1, 1)
+        theirs = jnp.where(self.present, theirs, 0)
+        return theirs / jnp.maximum(own + theirs.sum(), 1)
 
 
 @dataclass(frozen=True)
@@ -177,13 +186,8 @@ class Inbox:
         return self.exchange.scores(on_whole_models, samples, others, among)
 
     def weights(self, weighting: Weighting = "uniform") -> Array:
-        """[n, degree] weights of a mean over each peer and all whom it hears."""
-        peers = self.peers
-        if weighting == "metropolis":
-            return self.heard / (1 + jnp.maximum(self.heard.sum(1)[:, None], peers.degrees))
-        own, theirs = (peers.size[:, None], peers.sizes) if weighting == "size" else (1, 1)
-        theirs = jnp.where(self.heard, theirs, 0)
-        return theirs / jnp.maximum(own + theirs.sum(1, keepdims=True), 1)
+        """[n, degree]: each peer's `weights`."""
+        return jax.vmap(lambda peer: peer.weights(weighting))(self.peers)
 
     def add(self, base: Tree, weights: Array) -> Tree:
         """base_i + Σ_j w_ij sent_j. A message of weight zero is never read, even if it is NaN."""

@@ -44,7 +44,8 @@ class Needs:
       train_keys: which keys of `[train]` it reads: all, those of the learning rate, or none.
       degree: whether it reads `topology.degree`, though it has no graph.
       withstands, krum: the f that it was given, and whether it chooses by Krum's score.
-      scores: for the memory plan, what a peer reads of each neighbour to judge it.
+      scores: what a peer reads of each neighbour to judge it, for the memory plan. A `PeerRule`
+        that reads nothing has no `scorer`, and records no choices.
       copies: about how many models a round holds for each client, beside its state.
       work_bytes: what one client's work holds at once, where that exceeds its training.
       parallel: false if devices cannot share its clients' work.

@@ -28,7 +28,7 @@ from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.federation import Graph
 from lightyear_jax.models import catalogue, patterns
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.models.zoo.mlp import MLP
+from lightyear_jax.models.zoo.small import MLP
 from lightyear_jax.runs.placing import devices, placement
 from lightyear_jax.runs.placing.placement import Footprint
 from lightyear_jax.runs.preparing import private_inputs, starting, trials
