@@ -29,12 +29,14 @@ class ClientAxis:
       chunk: how many clients a device vmaps at once. 1 is a plain loop, the fastest on a CPU.
       lockstep: whether to avoid loops whose length is data, as an accelerator wants.
       gathers: whether each device takes a copy of all that peers sent, in place of a ring.
+      differentiable: whether no loop may end at a client's own size, even where that is faster.
     """
 
     mesh: Mesh
     chunk: int = 1
     lockstep: bool = False
     gathers: bool = False
+    differentiable: bool = False
 
     @property
     def sharded(self) -> NamedSharding:

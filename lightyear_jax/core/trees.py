@@ -81,8 +81,13 @@ def dot(a: Tree, b: Tree) -> Array:
     return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.multiply, floats(a), floats(b))))
 
 
+def root(squares: Array) -> Array:
+    """The square root, with a derivative of zero at zero in place of NaN."""
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
 def norm(tree: Tree) -> Array:
-    return jnp.asarray(optax.tree.norm(floats(tree)))
+    return root(optax.tree.norm(floats(tree), squared=True))
 
 
 def distance(a: Tree, b: Tree) -> Array:

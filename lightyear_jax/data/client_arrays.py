@@ -33,7 +33,6 @@ class ClientArrays:
         each class, or "none".
       images: how many a device evaluates at once, over all the clients that it vmaps.
       listed: whether splits list their rows of the whole dataset, instead of holding copies.
-      fixed_loops: whether no loop may end at a client's own size, even where that is faster.
     """
 
     dataset: Dataset
@@ -45,7 +44,6 @@ class ClientArrays:
     axis: ClientAxis
     images: int = 1
     listed: bool = False
-    fixed_loops: bool = False
     known: Scales = Scales()  # noqa: RUF009
 
     @property
@@ -141,7 +139,7 @@ class ClientArrays:
 
     def _take_turns(self, subset: Subset) -> bool:
         """Unequal clients, one at a time, need no groups: one loop runs to each one's own size."""
-        is_alone = self.axis.lockstep and self.axis.chunk == 1 and not self.fixed_loops
+        is_alone = self.axis.lockstep and self.axis.chunk == 1 and not self.axis.differentiable
         return is_alone and len(self._grouped(subset).overall) > 1
 
     def _grouped(self, subset: Subset, among: Rows | bool = True) -> Profile:

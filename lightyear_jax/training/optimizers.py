@@ -17,7 +17,7 @@ from lightyear_jax.host.plugins import Own
 
 # Schedule-free weights are not those to evaluate or to send.
 _NO_OPTIMIZERS = ("_", "scale_by", "schedule_free")
-TINY = 1e-30  # under a root it changes no step, and keeps the step's derivative finite at zero
+_TINY = 1e-30  # under a root it changes no step, and keeps the step's derivative finite at zero
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def create(
     if "momentum" in takes and momentum is not None:
         extras["momentum"] = momentum
     if takes.get("eps_root") == 0:
-        extras["eps_root"] = TINY
+        extras["eps_root"] = _TINY
     if "key" in takes:
         extras["key"] = 0  # `reseeded` replaces it
     factory = choice.function if isinstance(choice, Own) else named()[choice]

@@ -67,8 +67,7 @@ class ServerOptimizer(Options):
         momentum = usual if self.momentum is None else self.momentum
         mean = optax.tree.update_moment(step, state["mean"], momentum, 1)
         square = jax.tree.map(lambda v, d: rule(v, d * d, self.smoothing), state["square"], step)
-        roots = jax.tree.map(lambda v: jnp.sqrt(v + optimizers.TINY), square)
-        step = jax.tree.map(lambda m, root: self.lr * m / (root + self.tau), mean, roots)
+        step = jax.tree.map(lambda m, v: self.lr * m / (trees.root(v) + self.tau), mean, square)
         return step, {"mean": mean, "square": square}
 
     def _of_optax(self) -> Any:

@@ -162,7 +162,8 @@ class Trainer(struct.PyTreeNode):
 
     def loss(self, variables: Variables, samples: Samples) -> Array:
         """The mean loss in evaluation mode; NaN on an empty split."""
-        return samples.total(self.losses(variables, samples)) / samples.size
+        mean = samples.total(self.losses(variables, samples)) / jnp.maximum(samples.size, 1)
+        return jnp.where(samples.size > 0, mean, jnp.nan)
 
     def losses(self, variables: Variables, samples: Samples) -> Array:
         """[capacity]: each sample's loss in evaluation mode."""

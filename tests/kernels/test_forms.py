@@ -1,6 +1,7 @@
 """The untraced kernel, its products, eigenpairs and sketches, and kernels in pieces."""
 
 import functools
+import sys
 from functools import partial
 
 import jax
@@ -139,3 +140,9 @@ def test_twenty_thousand_samples_need_little_beside_their_kernel():
 def test_refusals(fn, options, message):
     with pytest.raises(InputError, match=message):
         call(fn, "mlp", X, **options)
+
+
+def test_neural_tangents_leaves_jax_as_it_was():
+    library()
+    assert "Value" not in vars(jax.core)
+    assert "jax.util" not in sys.modules

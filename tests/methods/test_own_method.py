@@ -10,6 +10,7 @@ from tests.helpers import (
     TINY,
     assert_close,
     flat,
+    read_lines,
     run_tiny,
     small_images,
     traced_once,
@@ -32,8 +33,9 @@ class Descent(Method):
         grads = jax.vmap(self.trainer.gradient, (None, 0))(model, federation.train)
         step = jax.tree.map(lambda g: g[: self.clients].mean(0), grads)
         params = jax.tree.map(lambda w, g: w - self.rate * g, model["params"], step)
+        info = {"bytes_sent": 7, "rate": self.rate, "losses": jnp.array([1, jnp.nan])}
         steps = {"steps": state.per_client["steps"] + 1}
-        return state.advanced(steps, {"model": {"params": params}}), {"bytes_sent": 7}
+        return state.advanced(steps, {"model": {"params": params}}), info
 
     def global_model(self, state):
         return state.shared["model"]
@@ -74,6 +76,8 @@ def test_a_method_class_runs_resumes_loads_and_shards(tmp_path):
         1e-4,
     )
     assert_close(load(tmp_path).models, whole.models, 1e-4)
+    recorded = read_lines(tmp_path / "diagnostics.jsonl")
+    assert recorded[-1] == {"round": 8, "rate": 0.5, "losses": [1, None]}
 
 
 def test_any_object_with_the_protocol_gives_what_it_gives_in_a_loop(tmp_path):

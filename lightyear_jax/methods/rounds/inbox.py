@@ -187,7 +187,7 @@ class Inbox:
 
     def weights(self, weighting: Weighting = "uniform") -> Array:
         """[n, degree]: each peer's `weights`."""
-        return jax.vmap(lambda peer: peer.weights(weighting))(self.peers)
+        return jnp.asarray(jax.vmap(lambda peer: peer.weights(weighting))(self.peers))
 
     def add(self, base: Tree, weights: Array) -> Tree:
         """base_i + Σ_j w_ij sent_j. A message of weight zero is never read, even if it is NaN."""

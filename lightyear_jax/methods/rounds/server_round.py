@@ -72,6 +72,9 @@ class ServerRound(Round):
         if self.participants.joined is not None or heard.present is not self.present:
             models = trees.where(heard.present, heard.models, heard.starts)
             heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
+        if (axis := self.federation.axis).differentiable:
+            # XLA aborts on the derivative of a sort along rows that its devices share unevenly.
+            heard = jax.tree.map(axis.on_all, heard)
         self._heard, whole = heard.present, None if self.needs.message else trained.outgoing
         return Cohort(
             round=self.number,

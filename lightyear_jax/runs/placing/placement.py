@@ -57,7 +57,10 @@ def plan(
     def on(count: int) -> tuple[ClientArrays, Footprint]:
         mesh = Mesh(np.array(offered[:count]), (AXIS,))
         own = dataclasses.replace(facts, budget=devices.byte_budget(compute, offered[:count]))
-        arrays = arrays_on(ClientAxis(mesh, lockstep=not devices.on_cpu(compute)))
+        lockstep = not devices.on_cpu(compute)
+        arrays = arrays_on(
+            ClientAxis(mesh, lockstep=lockstep, differentiable=compute.differentiable)
+        )
         return _plan_bytes(method, own, _listed_if_large(method, own, arrays), compute.chunk)
 
     clients, busy = method.clients_at_once, method.needs.busy_devices or method.clients

@@ -184,7 +184,6 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         config.train.class_weights,
         config.train.batch_size,
         known=scales,
-        fixed_loops=config.compute.differentiable,
     )
     arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
     read = shared and (*shared, placement.side_by_side(method, arrays.axis))

@@ -18,6 +18,7 @@ from lightyear_jax.runs.preparing.experiment import Experiment
 from lightyear_jax.runs.storing.folder import Record
 
 _MOST_CLASS_MIXES = 100_000
+_CHOICES = ("neighbours", "accepted", "scores")
 
 
 def as_toml(flat: dotted.DottedKeys) -> str:
@@ -62,11 +63,12 @@ def diagnostics(round: int, info: Info, clients: int) -> Record:
         order = np.argsort(ids)[: np.sum(ids < clients)]  # without the empty slots
         line = jax.tree.map(lambda a: a[order] if np.shape(a)[:1] == ids.shape else a, line)
         line["absent"] = ids[order][~present[order]]
-    if {"neighbours", "accepted", "scores"} <= line.keys():
-        neighbours, scores = line.pop("neighbours"), line.pop("scores").astype(float).round(6)
-        accepted = zip(neighbours, line.pop("accepted"), strict=True)
-        scored["accepted"] = [ids[on].tolist() for ids, on in accepted]
-        rows = map(zip, neighbours.tolist(), scores.tolist())
+    if line.keys() >= set(_CHOICES):
+        neighbours, accepted, scores = (line.pop(key)[:clients] for key in _CHOICES)
+        scored["accepted"] = [
+            ids[on].tolist() for ids, on in zip(neighbours, accepted, strict=True)
+        ]
+        rows = map(zip, neighbours.tolist(), scores.astype(float).round(6).tolist())
         scored["scores"] = [{id: one for id, one in row if math.isfinite(one)} for row in rows]
     plain: Record = jax.tree.map(lambda a: np.ma.masked_invalid(a).tolist(), line)  # NaN is None
     return {"round": round} | plain | scored

@@ -178,7 +178,7 @@ class RunFolder:
         for name, line in zip(_LOGS, (metrics, diagnostics), strict=True):
             if len(line) > 1:
                 with (self.path / name).open("a") as file:
-                    file.write(json.dumps(line, allow_nan=False) + "\n")
+                    file.write(json.dumps(line, allow_nan=False, default=vars) + "\n")
 
     def sync(self) -> None:
         """Make the logs durable, so that no checkpoint is ever ahead of them."""

@@ -43,7 +43,7 @@ class HonestUpdates(NamedTuple):
     @property
     def deviation(self) -> Array:
         """[d]: σ, with one degree of freedom less; zero for one client."""
-        return jnp.sqrt((self.offsets**2).sum(0) / jnp.maximum(self.honest.sum() - 1, 1))
+        return trees.root((self.offsets**2).sum(0) / jnp.maximum(self.honest.sum() - 1, 1))
 
     @property
     def squared_lengths(self) -> Array:

@@ -58,7 +58,7 @@ class Alie(Attack):
         def shifted(stack: Array) -> Array:
             mean = trees.weighted_sum(stack, trees.normalised(honest))
             variance = trees.weighted_sum((stack - mean[None]) ** 2, trees.normalised(honest))
-            return jnp.asarray(mean - jnp.asarray(self.z) * jnp.sqrt(variance))
+            return jnp.asarray(mean - jnp.asarray(self.z) * trees.root(variance))
 
         return jax.tree.map(shifted, messages.models)
 
