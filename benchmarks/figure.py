@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from lightyear_jax.report.figures import COLOURS
+
 _PANELS = ("A step: speed over PyTorch's", "Evaluation: the same", "Seconds to compile")
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 
 
 def draw(found: Mapping[str, Sequence[Sequence[float]]], names: Sequence[str], file: Path) -> None:
@@ -17,7 +18,7 @@ def draw(found: Mapping[str, Sequence[Sequence[float]]], names: Sequence[str], f
     axes = figure.subplots(1, len(_PANELS), sharey=True)
     for ax, title, panel in zip(axes, _PANELS, values.T, strict=True):
         for index, (name, own) in enumerate(zip(names, panel, strict=True)):
-            style = {"label": name, "color": _COLOURS[index % len(_COLOURS)], "align": "edge"}
+            style = {"label": name, "color": COLOURS[index % len(COLOURS)], "align": "edge"}
             bars = ax.barh(places - 0.42 + index * height, own, height, **style)
             ax.bar_label(bars, fmt="%.3g", padding=2, size=7)
         ax.set_title(title, size=10)

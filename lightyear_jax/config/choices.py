@@ -13,7 +13,7 @@ from lightyear_jax.core.errors import InputError, spelled, suggest, warn
 from lightyear_jax.core.options import Options
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
-from lightyear_jax.methods import Algorithm, Method
+from lightyear_jax.methods import Algorithm, Method, Needs
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.own_method import PROTOCOL, Adapted, OwnMethod, is_method
@@ -83,6 +83,10 @@ def method(table: Table) -> Choice[MethodChoice, Algorithm | OwnMethod]:
         raise InputError(
             f"The method is {type(rule).__name__}. Give a PeerRule, a ServerRule or an Algorithm, "
             f"from lightyear_jax.methods, or an object with {', '.join(PROTOCOL)}."
+        )
+    if isinstance(rule, Algorithm) and not isinstance(rule.needs, Needs):
+        raise InputError(
+            f"{type(rule).__name__}.needs must be a Needs, or a property that gives one."
         )
     return Choice(head, rest, rule if isinstance(rule, Algorithm) else OwnMethod(rule, {}))
 

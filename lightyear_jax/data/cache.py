@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -32,18 +33,20 @@ def cached(files: Iterable[Path], settings: Any, decode: Decode) -> Dataset:
         return _read(folder)
     except (OSError, ValueError, KeyError, EOFError):
         shutil.rmtree(folder, ignore_errors=True)
-    further: list[Path] = []
+    further, started = list[Path](), time.time_ns()
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as given:
         dataset = decode(further)
     notes = list(dict.fromkeys(str(one.message) for one in given if one.category is UserWarning))
     try:
-        _write(folder, dataset, notes, further)
-        return _read(folder)
+        # A file that was edited meanwhile may have been read as it was before.
+        if all(file.stat().st_ctime_ns < started for file in further):
+            _write(folder, dataset, notes, further)
+            return _read(folder)
     except OSError as error:
         _warn_of(error)
-        for note in notes:
-            warn(note)
-        return dataset
+    for note in notes:
+        warn(note)
+    return dataset
 
 
 def _stamp(files: Iterable[Path], settings: Any = None) -> str:

@@ -81,7 +81,7 @@ class ClientArrays:
         (mean, std), size = self.statistics, self.per_client(self.assignment.sizes[subset])
         profile, weights = self.profile(subset), None
         chunk = self.chunk(self.axis.chunk)
-        if self._take_turns(subset):
+        if self.axis.lockstep and profile is None:  # the clients take turns
             chunk = min(chunk, _MOST_ROWS_IN_TURN)
         if self.class_weights != "none":
             weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)

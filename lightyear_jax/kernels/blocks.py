@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lightyear_jax.compute.rows import even_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
@@ -62,7 +63,7 @@ class _Cuts:
 
     def __init__(self, length: int, most: int) -> None:
         self.length, self.count = length, -(-length // max(1, most))
-        self.size = -(-length // self.count)
+        self.size = even_chunk(length, max(1, most))
 
     def start(self, block: Array | int) -> Array:
         return jnp.minimum(block * self.size, self.length - self.size)

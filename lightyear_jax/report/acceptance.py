@@ -36,9 +36,8 @@ def draw(figure: Any, runs: dict[str, Run]) -> None:
 
 def of(run: Run) -> tuple[Rows, list[int]]:
     """[rounds, receiver, sender] flags, and the attackers."""
-    assert run.folder is not None
     assert run.summary is not None
-    records = run.folder.diagnostics[: len(run.lines)]
+    records = run.diagnostics
     clients = len(run.summary["per_client"])
     accepted = np.zeros((len(records), clients, clients))
     for matrix, record in zip(accepted, records, strict=True):

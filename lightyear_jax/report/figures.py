@@ -37,7 +37,7 @@ _STYLE: Any = {
     "savefig.bbox": "tight",  # a long name widens the page, and is never cut
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
 _DASHES = ["-", "--", ":", "-."]
 
 
@@ -189,7 +189,7 @@ class Figures:
     def _styles(self, without: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         names = dict.fromkeys(self._series(group, without) for group in self.groups)
         return {
-            name: {"color": _COLOURS[index % 7], "linestyle": _DASHES[index // 7 % 4]}
+            name: {"color": COLOURS[index % 7], "linestyle": _DASHES[index // 7 % 4]}
             for index, name in enumerate(names)
         }
 

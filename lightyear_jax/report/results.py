@@ -59,6 +59,10 @@ class Run:
         found = self.folder.details if self.folder and self.status == "done" else None
         return found if found and found["round"] == len(self.lines) else None
 
+    @cached_property
+    def diagnostics(self) -> list[Record]:
+        return self.folder.diagnostics[: len(self.lines)] if self.folder else []
+
     def measure(self, key: str) -> str:
         """The metric that a key of its lines is in, such as mae for mae_global; or else the key."""
         if key in SCORES:

@@ -23,7 +23,7 @@ def draw(ax: Any, run: Run) -> None:
     places = np.exp(1j * angles)
     offered = {
         (min(receiver, int(sender)), max(receiver, int(sender)))
-        for record in run.folder.diagnostics[: len(run.lines)]
+        for record in run.diagnostics
         for receiver, scores in enumerate(record.get("scores", ()))
         for sender in scores
     }

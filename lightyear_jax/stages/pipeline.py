@@ -96,13 +96,10 @@ class Pipeline(struct.PyTreeNode):
         return self.replace(stages=OrderedDict((name, one) for name, one in stages if one))
 
     def with_options(self, values: Mapping[str, Any]) -> Self:
-        """With these dotted keys of `[attack]`, `[server]` and `[compression]` set."""
-        pipeline = self.replace(attack=self.attack.replace(**options.table(values, "attack")))
-        if server := options.table(values, "server"):
-            pipeline = pipeline.replace(server=self.server_options.replace(**server))
-        if compression := options.table(values, "compression"):
-            pipeline = pipeline.with_stage("compression", Compression(**compression))
-        return pipeline
+        """With these dotted keys of `[attack]` and `[server]` set."""
+        attack, server = (options.table(values, name) for name in ("attack", "server"))
+        optimizer = self.server_options.replace(**server) if server else self.server
+        return self.replace(attack=self.attack.replace(**attack), server=optimizer)
 
     def at(self, places: Collection[Place] = PLACES) -> dict[str, Stage]:
         """The stages that act at `places`. An attack on data alone has no part here."""

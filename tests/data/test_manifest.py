@@ -1,9 +1,11 @@
 import re
+import time
 
 import numpy as np
 import pytest
 
 from lightyear_jax import InputError
+from lightyear_jax.data import cache
 from tests.data.files import grey, load, names, noise, save, values
 
 CLEAN = """path,label,site,patient,split
@@ -202,3 +204,21 @@ def test_no_table_that_may_matter_is_passed_over(sorted_scans, file, text, messa
     (sorted_scans / file).write_text(text)
     with pytest.raises(InputError, match=message):
         load(sorted_scans)
+
+
+def test_a_file_that_is_edited_while_it_is_decoded_is_decoded_again(tmp_path):
+    listed, calls = tmp_path / "listed.txt", []
+    listed.write_text("old")
+    dataset = load({"x": noise(4, 2, 2), "y": [0, 1, 0, 1]})
+
+    def decode(further):
+        further.append(listed)
+        calls.append(listed.read_text())
+        if len(calls) == 1:
+            time.sleep(0.02)  # a file's clock ticks coarsely
+            listed.write_text("new")
+        return dataset
+
+    for _ in range(3):
+        cache.cached([], str(tmp_path), decode)
+    assert calls == ["old", "new"]

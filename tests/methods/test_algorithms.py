@@ -132,6 +132,14 @@ def test_a_papers_name_is_a_preset(preset, spelled_out):
     assert_same(Toy(*preset), Toy(*spelled_out))
 
 
+class Sparse(Gossip):
+    needs = Gossip.needs.but(presets={"compression.name": "top_k", "compression.share": 0.3})
+
+
+def test_a_preset_of_ones_own_is_the_table_that_it_names():
+    assert_same(Toy(Sparse), Toy("dfedavg", Sparse.needs.presets))
+
+
 def test_ifca_is_its_definition():
     toy = Toy(IFCA, {"method.clusters": 3})
     for t in range(ROUNDS):
@@ -263,6 +271,16 @@ class Forgetful(Gossip):
         return round.finish({"velocity": round.ids})
 
 
+class Clashing(Averaging):
+    def first_state(self, start):
+        return super().first_state(start).updated(shared={"optimizer": 0})
+
+
+class Asking(Algorithm):
+    def needs(self):
+        return Needs()
+
+
 class Summarising(PeerRule):
     def run_round(self, round):
         return round.finish(info={"counts": jnp.zeros(3)})
@@ -282,6 +300,8 @@ class Summarising(PeerRule):
         (Averaging, {"model.personal": "head"}, "model.personal has no meaning"),
         (IFCA, {"server.momentum": 0.5}, r"\[server\] has no meaning"),
         (Gossip, PRIVATE, "peers have no server"),
+        (Clashing, {"server.lr": 2.0}, "a state called 'optimizer'"),
+        (Asking, {}, "or a property"),
         (Algorithm, {}, "must define first_state"),
     ],
 )

@@ -103,3 +103,12 @@ def test_a_run_that_stored_no_white_task_or_coding(tmp_path):
     about = {key: one for key, one in stored.items() if key not in ("white", "task", "coding")}
     (folder / "run.json").write_text(json.dumps(about))
     np.testing.assert_allclose(load(folder).predict(X / 255), load(folder).predict(X), atol=1e-4)
+
+
+def test_inputs_far_from_the_training_data_earn_a_warning():
+    rows = np.random.default_rng(0).normal(size=(200, 4))
+    settings = {"rounds": 1, "method.name": "fedavg"}
+    result = run_tiny(settings, data={"x": rows, "y": (rows[:, 0] > 0).astype(int)})
+    for use in (result.predict, result.standardised):
+        with pytest.warns(UserWarning, match="deviations from the training data's mean"):
+            use(rows + 100)

@@ -17,7 +17,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds import sampling
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, Method, State
+from lightyear_jax.methods.rounds.method import Info, Method, Parts, State
 from lightyear_jax.methods.rounds.needs import Facts, Needs
 from lightyear_jax.methods.rounds.peer_round import PeerRound
 from lightyear_jax.methods.rounds.private_mean import PrivateMean
@@ -25,6 +25,7 @@ from lightyear_jax.methods.rounds.public_copies import PublicCopies
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.server_round import ServerRound
 from lightyear_jax.models.divided import PERSONAL, Divided
+from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.pipeline import Pipeline
 from lightyear_jax.training.trainer import Trainer
 
@@ -50,9 +51,10 @@ class BoundMethod(Method):
                 f"A round would sample {needs.cohort} clients, and there are {facts.clients}. "
                 "Lower method.clients_per_round."
             )
-        if "compression.name" in needs.presets:
+        if code := options.table(needs.presets, "compression"):
             reason = "the method has a code of its own. Unset method.bits, or choose another."
             facts.refuse(reason, "compression")
+            pipeline = pipeline.with_stage("compression", Compression(**code))
         privacy = PrivateMean.plan(pipeline.privacy, facts, needs) if pipeline.privacy else None
         compression, copies = pipeline.compression, None
         if compression and compression.reads_updates and needs.links != "server":
@@ -77,33 +79,19 @@ class BoundMethod(Method):
         return self._with(values)
 
     def init(self, key: Array, federation: Federation) -> State:
-        start, model = Start(key, federation, self.trainer), self.trainer.model
+        start = Start(key, federation, self.trainer)
         state = self.algorithm.first_state(start)
         if not isinstance(state, State):
             raise InputError("first_state must return State(0, per_client, shared).")
         state = jax.tree.map(jnp.asarray, state.replace(round=jnp.zeros((), jnp.int32)))
         with refusing("Each stack in a State's per_client needs len(federation.ids) rows."):
             chex.assert_tree_shape_prefix(state.per_client, federation.ids.shape)
-        if model.personal and PERSONAL not in state.per_client.get("model", {}):
+        own, shared = self._of_settings(state, start)
+        for name in (own.keys() & state.per_client) | (shared.keys() & state.shared):
             raise InputError(
-                'model.personal has no meaning here: the method keeps no "model" for each client. '
-                "Unset it."
+                f"The run's settings keep a state called {name!r}. Rename the method's."
             )
-        message = partial(self._message, federation=federation)
-        shapes = (self.needs.sent(model.shapes), jax.eval_shape(message, model.shapes))
-        state = state.updated(*self.pipeline.init(key, *shapes, federation.ids, federation.axis))
-        if self.copies:
-            first = federation.axis.map(message, state.per_client["model"])
-            state = state.updated({"compression": self.copies.init(trees.floats(first["params"]))})
-        if server := self.pipeline.server:
-            if "model" not in state.shared:
-                raise InputError('[server] has no meaning here: the method has no one "model".')
-            optimizer = server.init(trees.floats(state.shared["model"]["params"]))
-            state = state.updated(shared={"optimizer": optimizer})
-        if isinstance(model, Divided) and model.frozen:
-            frozen = model.frozen_part(start.whole_model(key, federation.pretrained))
-            state = state.updated(shared={"frozen": frozen})
-        return _placed(state, federation.axis)
+        return _placed(state.updated(own, shared), federation.axis)
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         state, info = self._preset().holding(state)._sampled(key, state, federation)
@@ -144,6 +132,30 @@ class BoundMethod(Method):
         if not self.needs.parallel:
             return 1
         return (self.privacy and self.privacy.slots) or self.needs.cohort or self.clients
+
+    def _of_settings(self, state: State, start: Start) -> tuple[Parts, Parts]:
+        """The entries that the stages, `[server]` and `model.frozen` add to a first state."""
+        key, federation, model = start.key, start.federation, self.trainer.model
+        if model.personal and PERSONAL not in state.per_client.get("model", {}):
+            raise InputError(
+                'model.personal has no meaning here: the method keeps no "model" for each client. '
+                "Unset it."
+            )
+        message = partial(self._message, federation=federation)
+        shapes = (self.needs.sent(model.shapes), jax.eval_shape(message, model.shapes))
+        own, shared = self.pipeline.init(key, *shapes, federation.ids, federation.axis)
+        if self.copies:
+            first = federation.axis.map(message, self.algorithm.model_parts(state)[1])
+            own["compression"] = self.copies.init(trees.floats(first["params"]))
+        if server := self.pipeline.server:
+            if "model" not in state.shared:
+                raise InputError(
+                    '[server] has no meaning here: the method shares no single "model". Unset it.'
+                )
+            shared["optimizer"] = server.init(trees.floats(state.shared["model"]["params"]))
+        if isinstance(model, Divided) and model.frozen:
+            shared["frozen"] = model.frozen_part(start.whole_model(key, federation.pretrained))
+        return own, shared
 
     def _sampled(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         play, privacy = partial(self._played, key, state, federation), self.privacy
@@ -196,6 +208,7 @@ class BoundMethod(Method):
         return {"params": self.needs.message(self.trainer, model, federation.shared_validation)}
 
     def _preset(self) -> Self:
+        """Each step does this anew, so that a gradient reaches the options that are presets."""
         return self._with(self.needs.presets)
 
     def _with(self, values: Mapping[str, Any]) -> Self:

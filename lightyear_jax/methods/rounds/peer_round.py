@@ -61,27 +61,25 @@ class PeerRound(Round):
         """
         forged = self._messages(trained)
         messages = self._compressed(forged, trained)
-        model, adopt = trained.model, None
+        model, step = trained.model, None
         if copies := self.copies:
-            arguments = (self.key("compression"), self.own["compression"], messages, self._context)
-            messages, self._own["compression"] = self.once(lambda: copies.published(*arguments))
+            public = (self.key("compression"), self.own["compression"], messages, self._context)
+            messages, self._own["compression"] = self.once(lambda: copies.published(*public))
             if self.needs.message is None:
                 params = trees.floats(model["params"])
                 # An attacker's copy is a forgery, so it judges by its true parameters.
                 judged = trees.where(self.attackers, params, self._own["compression"]["copy"])
                 model = trees.merge({"params": judged}, model)
-                adopt = None if self.is_rehearsal else partial(copies.stepped, params, judged)
+                step = None if self.is_rehearsal else partial(copies.stepped, params, judged)
 
-        def offers() -> Inbox:
-            links = self.links(messages.present)
-            exchange = Exchange.on(self.federation.axis, messages.models, *links[:2])
+        def listen() -> Inbox:
+            links, axis = self.links(messages.present), self.federation.axis
+            exchange = Exchange.on(axis, messages.models, links.neighbours, links.offered)
             own = self._encoded(trees.floats(self.needs.sent(model)), model)
-            given = (trained.start, model, messages.sizes, adopt)
-            return Inbox(self, links._replace(heard=links.offered), exchange, own, *given)
+            offers = Inbox(self, links, exchange, own, trained.start, model, messages.sizes, step)
+            return offers.over(self._delivered(links, request(offers)) if request else links)
 
-        inbox = replace(self.once(offers), round=self, step=adopt)
-        sent = self.once(lambda: request(inbox) if request else inbox.links.offered)
-        inbox = inbox.over(self.once(lambda: self._delivered(inbox.links, sent)))
+        inbox = replace(self.once(listen), round=self, step=step)
         self._count_messages(inbox, extra_bytes)
         if not self.pipeline.attack.tailors:
             return inbox
@@ -117,7 +115,8 @@ class PeerRound(Round):
         message = trees.row_shapes(inbox.own) if self.needs.message else message
         size, sent = self.pipeline.message_bytes(message) + extra_bytes, inbox.links.sent
         if self.copies is None:
-            return self.count(sent.sum(), size)
+            self.count(sent.sum(), size)
+            return
         state = self._own["compression"]
         counts, self._own["compression"] = self.copies.traffic(state, inbox.links, size, message)
-        return self._traffic.extend(counts)
+        self._traffic += counts

@@ -202,7 +202,7 @@ class Round:
             chex.assert_trees_all_equal_shapes_and_dtypes(
                 jax.tree.map(jnp.asarray, (own, shared)), before
             )
-        own = self.unless_absent(own, before[0])
+        own |= {name: self.unless_absent(own[name], before[0][name]) for name in per_client or ()}
         if not (isinstance(rows, slice) and len(self.ids) == len(self.federation.ids)):
             own = self.federation.axis.put(whole, rows, own)
         attendance = {} if self.participants.joined is None else {"present": self.present}
@@ -260,7 +260,10 @@ class Round:
         apply = partial(self.pipeline.apply, places, self.seed, states, messages, self._context)
         messages, states = self.once(apply)
         for name, state in states.items():
-            (self._own if name in self.state.per_client else self._shared)[name] = state
+            if name in self.state.per_client:
+                self._own[name] = self.unless_absent(state, entries[name])
+            else:
+                self._shared[name] = state
         return messages
 
     @property

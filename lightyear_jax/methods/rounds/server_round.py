@@ -158,10 +158,10 @@ class ServerRound(Round):
         self, per_client: Parts | None = None, shared: Parts | None = None, info: Info | None = None
     ) -> tuple[State, Info]:
         shared = dict(shared or {})
-        # An empty round changes nothing, not even by momentum; but privacy must hide that too.
         if self.pipeline.server and "optimizer" in self._shared:
             shared["optimizer"] = self._shared["optimizer"]
         state, info = super().finish(per_client, shared, {"cohort": self.ids} | (info or {}))
+        # An empty round changes nothing, not even by momentum; but privacy must hide that too.
         if self._heard is not None and self.privacy is None:
             before = {name: self.state.shared[name] for name in shared}
             state = state.updated(shared=optax.tree.where(self._heard.any(), shared, before))

@@ -85,7 +85,7 @@ class Result:
 
     def standardised(self, images: ArrayLike | Sequence[Any]) -> Rows:
         """Raw pixels, as `predict` takes them, turned into the batch that the model takes."""
-        return np.stack(list(self._preprocessing.of_arrays(images)))
+        return np.stack(list(self._watched(self._preprocessing.of_arrays(images))))
 
     def predict(self, images: ArrayLike | Sequence[Any], client: int | str | None = None) -> Rows:
         """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
@@ -98,16 +98,20 @@ class Result:
 
     def _outputs(self, samples: Iterator[Rows], client: int | str | None) -> Iterator[Rows]:
         variables = self.global_model if client is None else self.client_model(client)
-        scale = self._description.get("target_scale")
-        total, count = 0.0, 0
+        scale, samples = self._description.get("target_scale"), self._watched(samples)
         while batch := list(itertools.islice(samples, self.model.chunk)):
-            x = np.stack(batch)
-            total, count = total + float(x.mean()) * len(x), count + len(x)
-            outputs = np.asarray(self.model.logits(variables, jnp.asarray(x)))
+            outputs = np.asarray(self.model.logits(variables, jnp.asarray(np.stack(batch))))
             if scale:
                 mean, std = np.array(scale, outputs.dtype)
                 outputs = outputs[:, -len(mean) :] * std + mean
             yield outputs
+
+    def _watched(self, samples: Iterator[Rows]) -> Iterator[Rows]:
+        """The standardised `samples`, with a warning at the end if they lie far from the mean."""
+        total, count = 0.0, 0
+        for sample in samples:
+            total, count = total + float(sample.mean()), count + 1
+            yield sample
         if len(self._description["image"]) > 1 and abs(total) > _FAR * count:
             warn(
                 f"The inputs lie {total / count:.0f} deviations from the training data's mean, "
@@ -118,7 +122,7 @@ class Result:
     def _task(self) -> Task:
         return Task(self._description["task"])
 
-    @property
+    @cached_property
     def _preprocessing(self) -> Preprocessing:
         return Preprocessing.of(self._description)
 
