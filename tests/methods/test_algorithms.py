@@ -53,7 +53,7 @@ class Averaging(Algorithm):
         return State(0, {}, {"model": start.model()})
 
     def run_round(self, round):
-        model = round.broadcast(round.shared["model"])
+        model = round.shared["model"]
         cohort = round.send(round.train(common=model))
         return round.finish(shared={"model": round.average(cohort, model)})
 
@@ -96,6 +96,35 @@ def test_a_servers_steps_apply_every_setting_as_fedavg_does(settings):
 )
 def test_a_peers_steps_apply_every_setting_as_dfedavg_does(settings):
     assert_same(Toy(Gossip, settings), Toy("dfedavg", settings))
+
+
+class MixFirst(Gossip):
+    def run_round(self, round):
+        inbox = round.send(Trained(round.own["model"], round.own["model"]))
+        round.train(models=inbox.mix(inbox.weights()))
+        return round.finish()
+
+
+def test_clients_train_from_the_models_given_and_the_absent_keep_their_own():
+    toy = Toy(MixFirst, {"network.dropout": 0.3})
+    assert not all(info["present"].all() for info in toy.infos)
+    for t, info in enumerate(toy.infos):
+        before, present = toy.models(t), np.asarray(info["present"])
+        trained = [toy.sgd(before[present].mean(0), k) for k in range(CLIENTS)]
+        assert_close(toy.models(t + 1), np.where(present[:, None], trained, before), 1e-5)
+
+
+class Withholding(Averaging):
+    def run_round(self, round):
+        trained = round.train(common=round.shared["model"])
+        cohort = round.send(trained.replace(model=trained.start))
+        model, moves = round.average(cohort, round.shared["model"]), trees.as_matrix(cohort.updates)
+        return round.finish(shared={"model": model}, info={"moved": moves.any(1)})
+
+
+def test_honest_clients_send_what_the_method_gives_beside_a_poisoner():
+    toy = Toy(Withholding, attack("label_flip", clients=[1]))
+    assert toy.infos[0]["moved"].tolist() == [False, True, False, False, False]
 
 
 class PlainMean(ServerRule):
@@ -246,12 +275,6 @@ class Silent(Averaging):
         )
 
 
-class Untrained(Gossip):
-    def run_round(self, round):
-        inbox = round.send(Trained(round.own["model"], round.own["model"]))
-        return round.finish({"model": inbox.mix(inbox.weights())})
-
-
 class Peeking(Averaging):
     def run_round(self, round):
         model = round.shared["model"]
@@ -291,7 +314,7 @@ class Summarising(PeerRule):
     [
         (Silent, attack("noise"), r"\[attack\] Noise acts in the step send"),
         (Silent, {"server.lr": 2.0}, r"\[server\] acts in the step average"),
-        (Untrained, attack("label_flip"), r"\[attack\] acts in the step train"),
+        (MixFirst, attack("label_flip"), r"\[attack\] acts in the step train before send"),
         (Forgetful, {"compression.name": "qsgd"}, r"\[compression\] .*acts in the step send"),
         (Peeking, PRIVATE, "declares a fixed sum"),
         (Twice, PRIVATE, "one noisy sum a round"),

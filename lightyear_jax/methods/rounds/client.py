@@ -65,18 +65,17 @@ class Trained(struct.PyTreeNode):
 
     Attributes:
       start, model: the variables before and after this round's training.
-      poisoned: the same, where attackers trained a second model to send in place of their own.
+      poisoned: under an attack on data, the second models that attackers send in place of theirs.
       report: what each client's `train` reported.
 
-    >>> Trained(start={"params": 1.0}, model={"params": 3.0}).outgoing
-    {'params': 3.0}
+    Change its `model` to send something else than what was trained:
+
+    >>> trained = Trained(start={"params": 1.0}, model={"params": 3.0})
+    >>> trained.replace(model=trees.scale(trained.model, 0.5)).model
+    {'params': 1.5}
     """
 
     start: Variables
     model: Variables
     poisoned: Variables | None = None
     report: Tree = None
-
-    @property
-    def outgoing(self) -> Variables:
-        return self.poisoned or self.model

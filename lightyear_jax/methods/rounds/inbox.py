@@ -12,6 +12,7 @@ from jax import Array
 
 from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
+from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.links.exchange import Exchange, Links
 from lightyear_jax.methods.rounds.method import Info
@@ -199,6 +200,8 @@ class Inbox:
 
     def adopt(self, averaged: Variables) -> Variables:
         """The peers' next models, from a stack that was made of messages."""
+        if self.round.needs.message:
+            raise InputError("These messages are no models, so none can be mixed. Use average.")
         if self.step:
             averaged = averaged | {"params": self.step(averaged["params"])}
         return dict(trees.merge(averaged, self.model))

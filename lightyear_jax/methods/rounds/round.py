@@ -27,7 +27,7 @@ from lightyear_jax.training.trainer import Trainer
 T = TypeVar("T")
 
 _STEP_FOR: dict[Feature, str] = {
-    "poison": "train",
+    "poison": "train before send",
     "stages": "send",
     "privacy": "average or update",
     "server": "average or update",
@@ -150,13 +150,15 @@ class Round:
 
         Args:
           train: what one client does.
-          models: a stack of variables to start from, for collections that the state lacks.
+          models: a stack of variables to start from, in place of the state's.
           common: the same, where all clients start from one copy.
           broadcast: anything else that every client is told.
         """
         names = [name for name in ("model", "optimizer", "memory") if name in self.state.per_client]
         own = {name: self.own[name] for name in names}
-        start = own | {"model": {**(models or {}), **own.get("model", {})}}
+        kept = own.get("model", {})
+        unshared = {name: kept[name] for name in kept if name not in (common or {})}
+        start = own | {"model": unshared | (models or {})}
 
         def of_client(
             trainer: Trainer, samples: Samples, key: Array, start: Parts, shared: Tree
@@ -164,20 +166,23 @@ class Round:
             model = {**shared[0], **start["model"]}
             optimizer = start["optimizer"] if "optimizer" in start else trainer.new_optimizer(model)
             times = (self.number, self.federation.rounds)
-            kept = (optimizer, start.get("memory"), shared[1])
-            client = train(Client(key, *times, trainer, samples, model, *kept))
+            rest = (optimizer, start.get("memory"), shared[1])
+            client = train(Client(key, *times, trainer, samples, model, *rest))
             found = {"model": client.model, "optimizer": client.optimizer, "memory": client.memory}
             return {name: found[name] for name in start} | {"report": client.report}
 
-        sent, found = self.once(lambda: self._trained(of_client, start, (common or {}, broadcast)))
+        poisoned, found = self.once(
+            lambda: self._trained(of_client, start, (common or {}, broadcast))
+        )
         start["model"] = {**trees.repeat(common or {}, len(self.ids)), **start["model"]}
         found = self.unless_absent(found, start | {"report": trees.zeros_like(found["report"])})
         self._own |= {name: found[name] for name in own}
         if "model" in own:
-            self._own["model"] = {name: found["model"][name] for name in own["model"]}
-        self._applied.add("poison")
-        sent = sent and self.unless_absent(sent, start["model"])
-        return Trained(start["model"], found["model"], sent, found["report"])
+            after = {name: found["model"][name] for name in kept}
+            self._own["model"] = self.unless_absent(after, kept) if models or common else after
+        if "stages" not in self._applied or self.pipeline.attack.persists:
+            self._applied.add("poison")
+        return Trained(start["model"], found["model"], poisoned, found["report"])
 
     def count(self, messages: Array | int, size: int) -> None:
         """Add so many `messages` of `size` bytes to `bytes_sent`. The steps count their own."""
@@ -226,13 +231,18 @@ class Round:
         changes = {"seed": seed, "federation": federation, "_replayed": list(self._results)}
         return replace(self, trial=trial, **changes)  # type: ignore[arg-type]
 
+    def _outgoing(self, trained: Trained) -> Variables:
+        if trained.poisoned is None:
+            return trained.model
+        return dict(trees.where(self.attackers, trained.poisoned, trained.model))
+
     def _messages(self, trained: Trained) -> Messages:
         """What the clients send, once privacy and the attack have acted on it."""
         if "stages" in self._applied:
             raise InputError("A round can send once. Send all that a client has to say together.")
         self._applied.add("stages")
         models, starts = (
-            trees.floats(self.needs.sent(one)) for one in (trained.outgoing, trained.start)
+            trees.floats(self.needs.sent(one)) for one in (self._outgoing(trained), trained.start)
         )
         messages = Messages(models, starts, self.ids, self.sizes, self.present)
         return self._staged(["privatise", "attack"], messages)
@@ -274,7 +284,7 @@ class Round:
     def _trained(
         self, train: Callable[..., Parts], start: Parts, shared: Tree
     ) -> tuple[Variables | None, Parts]:
-        """Stacks of the models to send, if those are others, and of all that training gives.
+        """Stacks of the attackers' poisoned models, if any, and of all that training gives.
 
         Under an attack on data, attackers train a second time for the model that they send. The
         rows of the absent mean nothing.
@@ -294,7 +304,7 @@ class Round:
             poisoned = each(partial(train, poisoner), *stacks, only=only)
             return None, trees.where(self.attackers, poisoned, found)
         poisoned = each(lambda *rows: train(poisoner, *rows)["model"], *stacks, only=only)
-        return trees.where(self.attackers, poisoned, found["model"]), found
+        return poisoned, found
 
     @property
     def _features(self) -> dict[Feature, str]:

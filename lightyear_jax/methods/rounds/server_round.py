@@ -42,6 +42,7 @@ class ServerRound(Round):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._heard: Array | None = None
+        self._has_broadcast = False
 
     @property
     def is_private_sum(self) -> bool:
@@ -49,7 +50,8 @@ class ServerRound(Round):
         return bool(self.privacy and self.privacy.slots)
 
     def broadcast(self, tree: Tree) -> Tree:
-        """`tree` itself, counted as sent to each client."""
+        """`tree` itself, counted as sent to each client. By default, one model is counted."""
+        self._has_broadcast = True
         self.count(self.present.sum(), payload(tree))
         return tree
 
@@ -58,9 +60,11 @@ class ServerRound(Round):
 
         `extra_bytes` is the size of whatever a message holds beside the model.
         """
-        messages = self._messages(trained)
+        if not self._has_broadcast:
+            self.broadcast(self.needs.sent(self.trainer.model.shapes))
+        messages, outgoing = self._messages(trained), self._outgoing(trained)
         if self.pipeline.attack.tailors:
-            messages = tailoring.for_server(self, messages, trained.outgoing)
+            messages = tailoring.for_server(self, messages, outgoing)
         sent = self._compressed(messages, trained)
         message, model = trees.row_shapes(sent.models), self.trainer.model.shapes
         if self.needs.message is None:
@@ -75,7 +79,7 @@ class ServerRound(Round):
         if (axis := self.federation.axis).differentiable:
             # XLA aborts on the derivative of a sort along rows that its devices share unevenly.
             heard = jax.tree.map(axis.on_all, heard)
-        self._heard, whole = heard.present, None if self.needs.message else trained.outgoing
+        self._heard, whole = heard.present, None if self.needs.message else outgoing
         return Cohort(
             round=self.number,
             trainer=self.trainer,
@@ -91,7 +95,7 @@ class ServerRound(Round):
             axis=self.federation.axis,
             key=self.key("rule"),
             present=heard.present,
-            start=trees.take(trained.outgoing, 0) | self.needs.sent(trees.take(trained.start, 0)),
+            start=trees.take(outgoing, 0) | self.needs.sent(trees.take(trained.start, 0)),
         )
 
     def average(self, cohort: Cohort, model: Variables, groups: Array | None = None) -> Variables:
