@@ -144,5 +144,5 @@ def test_refusals(fn, options, message):
 
 def test_neural_tangents_leaves_jax_as_it_was():
     library()
-    assert "Value" not in vars(jax.core)
+    assert "JaxprEqn" not in vars(jax.core)
     assert "jax.util" not in sys.modules

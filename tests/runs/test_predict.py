@@ -79,7 +79,8 @@ def test_features_are_never_rescaled():
     config = {"data.mean": 0, "data.std": 1, "data.clients": 2, "method.name": "local"}
     result = run_tiny(config, data={"x": x, "y": np.arange(40) % 2})
     rows = np.float32([[0.5, 0, 1], [200, 100, 0]])
-    np.testing.assert_array_equal(result.standardised(rows)[:, 0, 0], rows)
+    with pytest.warns(UserWarning, match="50 deviations"):
+        np.testing.assert_array_equal(result.standardised(rows)[:, 0, 0], rows)
 
 
 @pytest.mark.parametrize(
