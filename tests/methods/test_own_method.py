@@ -126,6 +126,10 @@ class Growing(Descent):
         return state.advanced(shared={"more": 1.0}), {"bytes_sent": 0}
 
 
+class OfFour(Wrapper):
+    clients = 4
+
+
 class OneWeight(ServerRule):
     def weigh(self, cohort):
         return jnp.ones(1)
@@ -144,6 +148,7 @@ class Column(PeerRule):
         (Descent, {"method.rate": -1}, "above 0"),
         (Descent, {"method.rat": 1}, "cannot be called with"),
         (Descent(4, None), {}, "made for 4 clients"),
+        (OfFour(None), {}, "made for 4 clients"),
         (lambda trainer: trainer, {}, "gives Trainer"),
         (object(), {}, "or an object with init, step"),
         (Unstacked, {}, "client_models must return a stack"),

@@ -81,13 +81,13 @@ class OwnMethod:
             raise InputError(
                 f"{self} gives {type(method).__name__}. Return one with {', '.join(PROTOCOL)}."
             )
-        is_tree = isinstance(method, Method)
-        if is_tree and method.clients != facts.clients:
+        if getattr(method, "clients", facts.clients) != facts.clients:
             raise InputError(
                 f"The method was made for {method.clients} clients, and the run has "
                 f"{facts.clients}. Match data.clients to it."
             )
         numbers = int | float | np.ndarray | Array
+        is_tree = isinstance(method, Method)
         if is_tree and all(isinstance(leaf, numbers) for leaf in jax.tree.leaves(method)):
             held = Partial(_itself, method)
         else:  # it then compiles for each run
