@@ -5,7 +5,7 @@ import math
 import jax
 from jax.extend import core
 
-from lightyear_jax.methods.rounds.method import State
+from lightyear_jax.methods.rounds.method import layout
 from lightyear_jax.runs.placing.compiled import Programs
 
 KEY = jax.random.key(0)
@@ -75,9 +75,9 @@ def placed_state(method, federation):
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), part
         )
 
-    axis = federation.axis
-    layout = State(axis.replicated, axis.sharded, axis.replicated)
-    return jax.tree.map(placed, layout, jax.eval_shape(method.init, KEY, federation))
+    return jax.tree.map(
+        placed, layout(federation.axis), jax.eval_shape(method.init, KEY, federation)
+    )
 
 
 def held_bytes(experiment):

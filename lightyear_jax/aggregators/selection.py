@@ -30,7 +30,7 @@ def multi_krum(
     [1.75]
     """
     given = Vectors.of(vectors, mask)
-    return mean(given.rows, krum_choice(vectors, f, keep=keep, mask=mask))
+    return mean(given.rows, _best_by_krum(given, f, keep))
 
 
 def bulyan(vectors: ArrayLike, f: Count, *, mask: ArrayLike | None = None) -> Array:
@@ -53,7 +53,11 @@ def krum_choice(
     >>> krum_choice([[0], [1], [2], [4], [90]], f=1, keep=1).tolist()
     [False, True, False, False, False]
     """
-    rows, usable, n = given = Vectors.of(vectors, mask)
+    return _best_by_krum(Vectors.of(vectors, mask), f, keep)
+
+
+def _best_by_krum(given: Vectors, f: Count, keep: Count | None) -> Array:
+    rows, usable, n = given
     f = KRUM.checked("Krum", given, f)
     ranks = krum_ranks(squared_distances(rows), usable, n - f - 2)
     return usable & (ranks < (n - f if keep is None else keep))

@@ -1,7 +1,5 @@
 """The short way to write the two commonest rounds. Both are made of the public steps."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ from jax import Array
 
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import refusing
-from lightyear_jax.core.options import option
+from lightyear_jax.core.options import option, same_as
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
@@ -20,10 +18,6 @@ from lightyear_jax.methods.rounds.method import Info, Parts, State
 from lightyear_jax.methods.rounds.needs import BatchStats, Needs
 from lightyear_jax.methods.rounds.peer_round import PeerRound
 from lightyear_jax.methods.rounds.server_round import ServerRound
-
-
-def _batch_stats() -> Any:
-    return option("shared", "average BatchNorm statistics or not")
 
 
 class PeerRule(Algorithm):
@@ -38,7 +32,7 @@ class PeerRule(Algorithm):
     2
     """
 
-    batch_stats: BatchStats = _batch_stats()
+    batch_stats: BatchStats = option("shared", "average BatchNorm statistics or not")
     same_init: bool = option(True, "all clients start from the same weights")
 
     @property
@@ -100,7 +94,7 @@ class ServerRule(Algorithm):
     (3,)
     """
 
-    batch_stats: BatchStats = _batch_stats()
+    batch_stats: BatchStats = same_as(PeerRule, "batch_stats")
     clients_per_round: int | None = option(None, "clients sampled a round; unset: all", ge=1)
 
     @property

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,12 +11,12 @@ from jax import Array, lax
 from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.compute.unplaced import unplaced
 from lightyear_jax.core import keys, options, trees
-from lightyear_jax.core.errors import InputError, refusing, suggest
+from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds import sampling
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, Method, Parts, State
+from lightyear_jax.methods.rounds.method import Info, Method, Parts, State, check_stacks, layout
 from lightyear_jax.methods.rounds.needs import Facts, Needs
 from lightyear_jax.methods.rounds.peer_round import PeerRound
 from lightyear_jax.methods.rounds.private_mean import PrivateMean
@@ -84,8 +83,7 @@ class BoundMethod(Method):
         if not isinstance(state, State):
             raise InputError("first_state must return State(0, per_client, shared).")
         state = jax.tree.map(jnp.asarray, state.replace(round=jnp.zeros((), jnp.int32)))
-        with refusing("Each stack in a State's per_client needs len(federation.ids) rows."):
-            chex.assert_tree_shape_prefix(state.per_client, federation.ids.shape)
+        check_stacks(state, federation)
         own, shared = self._of_settings(state, start)
         for name in (own.keys() & state.per_client) | (shared.keys() & state.shared):
             raise InputError(
@@ -159,10 +157,11 @@ class BoundMethod(Method):
 
     def _sampled(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
         play, privacy = partial(self._played, key, state, federation), self.privacy
-        draw = (key, state.round, self.clients, self.needs.cohort or self.clients)
+        size = self.needs.cohort or self.clients
+        draw = (key, state.round, self.clients, size)
         if self.needs.links != "server":
             return play(sampling.Participants(federation.ids))
-        if not (privacy and privacy.slots and draw[-1] < self.clients):
+        if not (privacy and privacy.slots and size < self.clients):
             return play(sampling.fixed_size(*draw))
         slots, usual = privacy.slots, privacy.usual_slots
         everyone = sampling.poisson(*draw, slots)
@@ -171,8 +170,8 @@ class BoundMethod(Method):
 
         def in_usual_room() -> tuple[State, Info]:
             def padded(rows: Array, fill: int = 0) -> Array:
-                widths = [(0, slots - usual), *[(0, 0)] * rows.ndim][: rows.ndim]
-                return jnp.pad(rows, widths, constant_values=fill) if widths else rows
+                widths = [(0, slots - usual)] + [(0, 0)] * (rows.ndim - 1)
+                return jnp.pad(rows, widths, constant_values=fill) if rows.ndim else rows
 
             after, info = play(sampling.poisson(*draw, usual))
             own = {"bytes_sent": info.pop("bytes_sent")}
@@ -235,8 +234,7 @@ class BoundMethod(Method):
 def _placed(state: State, axis: ClientAxis) -> State:
     """`init` and `step` give one layout and no weak type, or a second step would compile anew."""
     strong = jax.tree.map(lambda a: a if keys.is_key(a) else jnp.asarray(a, a.dtype), state)
-    layout = State(axis.replicated, axis.sharded, axis.replicated)  # type: ignore[arg-type]
-    return lax.with_sharding_constraint(strong, layout)  # type: ignore[no-any-return]
+    return lax.with_sharding_constraint(strong, layout(axis))  # type: ignore[no-any-return]
 
 
 def _blank(leaf: Array) -> Array:

@@ -2,10 +2,13 @@
 
 from typing import Any, ClassVar
 
+import chex
 from flax import struct
 from jax import Array
 
+from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import trees
+from lightyear_jax.core.errors import refusing
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.federation import Federation
 
@@ -45,6 +48,16 @@ class State(struct.PyTreeNode):
     def advanced(self, per_client: Tree = None, shared: Tree = None) -> "State":
         """The same, a round later."""
         return self.updated(per_client, shared).replace(round=self.round + 1)
+
+
+def layout(axis: ClientAxis) -> State:
+    """The sharding of each part of a state."""
+    return State(axis.replicated, axis.sharded, axis.replicated)  # type: ignore[arg-type]
+
+
+def check_stacks(state: State, federation: Federation) -> None:
+    with refusing("Each stack in a State's per_client needs len(federation.ids) rows."):
+        chex.assert_tree_shape_prefix(state.per_client, federation.ids.shape)
 
 
 class Method(struct.PyTreeNode):

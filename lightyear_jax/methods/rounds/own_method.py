@@ -17,7 +17,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.host import plugins
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
 from lightyear_jax.methods.rounds.federation import Federation
-from lightyear_jax.methods.rounds.method import Info, Method, State
+from lightyear_jax.methods.rounds.method import Info, Method, State, check_stacks
 from lightyear_jax.methods.rounds.needs import Facts, Needs
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.models.adapter import Model
@@ -135,8 +135,7 @@ class Adapted(Algorithm):
         per_client = {"model": federation.axis.pad(models)}
         if not isinstance(own, State):
             return State(round, per_client, {"own": own})
-        with refusing("Each stack in a State's per_client needs len(federation.ids) rows."):
-            chex.assert_tree_shape_prefix(own.per_client, federation.ids.shape)
+        check_stacks(own, federation)
         shared = {"own": own.replace(per_client={})}
         return State(round, per_client | {"own": own.per_client}, shared)
 

@@ -111,8 +111,7 @@ class PeerRound(Round):
         return self.federation.axis.map(compression.quantised, stack) if compression else stack
 
     def _count_messages(self, inbox: Inbox, extra_bytes: int) -> None:
-        message = self.needs.sent(self.trainer.model.shapes)
-        message = trees.row_shapes(inbox.own) if self.needs.message else message
+        message = self._message_shapes(inbox.own)
         size, sent = self.pipeline.message_bytes(message) + extra_bytes, inbox.links.sent
         if self.copies is None:
             self.count(sent.sum(), size)

@@ -154,8 +154,8 @@ class Round:
           common: the same, where all clients start from one copy.
           broadcast: anything else that every client is told.
         """
-        names = [name for name in ("model", "optimizer", "memory") if name in self.state.per_client]
-        own = {name: self.own[name] for name in names}
+        rows = self.own
+        own = {name: rows[name] for name in ("model", "optimizer", "memory") if name in rows}
         kept = own.get("model", {})
         unshared = {name: kept[name] for name in kept if name not in (common or {})}
         start = own | {"model": unshared | (models or {})}
@@ -228,8 +228,8 @@ class Round:
 
     def rehearsal(self, trial: Tree, seed: Array, federation: Federation) -> Self:
         """This round from its start, in which `send` will deliver the attackers' `trial`."""
-        changes = {"seed": seed, "federation": federation, "_replayed": list(self._results)}
-        return replace(self, trial=trial, **changes)  # type: ignore[arg-type]
+        results = list(self._results)
+        return replace(self, trial=trial, seed=seed, federation=federation, _replayed=results)
 
     def _outgoing(self, trained: Trained) -> Variables:
         if trained.poisoned is None:
@@ -257,6 +257,12 @@ class Round:
 
         shared = (self.trainer, self.federation.shared_validation)
         return {"params": self.federation.axis.map(encode, sent, whole, shared=shared)}
+
+    def _message_shapes(self, encoded: Variables) -> Variables:
+        """Of one message, for its size. A model's has the whole numbers that the stack lacks."""
+        if self.needs.message is None:
+            return self.needs.sent(self.trainer.model.shapes)
+        return dict(trees.row_shapes(encoded))
 
     def _compressed(self, messages: Messages, trained: Trained) -> Messages:
         models = self._encoded(messages.models, trained.model)
@@ -312,10 +318,11 @@ class Round:
 
     def _refuse_unapplied(self) -> None:
         """A setting that no step applied would be dropped in silence."""
+        if self.needs.links == "none" or self.is_rehearsal:
+            return
+        features = self._features
         for feature, step in _STEP_FOR.items():
-            part = self._features.get(feature)
-            is_due = self.needs.links != "none" and not self.is_rehearsal
-            if part and is_due and feature not in self._applied:
+            if (part := features.get(feature)) and feature not in self._applied:
                 raise InputError(
                     f"{part} acts in the step {step}, which the method never takes. Unset it."
                 )

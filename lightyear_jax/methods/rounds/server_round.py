@@ -66,11 +66,10 @@ class ServerRound(Round):
         if self.pipeline.attack.tailors:
             messages = tailoring.for_server(self, messages, outgoing)
         sent = self._compressed(messages, trained)
-        message, model = trees.row_shapes(sent.models), self.trainer.model.shapes
-        if self.needs.message is None:
-            message = self.needs.sent(model)
+        message = self._message_shapes(sent.models)
+        if self.needs.message is None and self.needs.shared_validation:
             # To score a model, the server needs the parts of it that it does not average too.
-            extra_bytes += (payload(model) - payload(message)) * self.needs.shared_validation
+            extra_bytes += payload(self.trainer.model.shapes) - payload(message)
         self.count(sent.present.sum(), self.pipeline.message_bytes(message) + extra_bytes)
         heard = self._staged(["pre_aggregate"], self._delivered(sent))
         if self.participants.joined is not None or heard.present is not self.present:
@@ -79,14 +78,14 @@ class ServerRound(Round):
         if (axis := self.federation.axis).differentiable:
             # XLA aborts on the derivative of a sort along rows that its devices share unevenly.
             heard = jax.tree.map(axis.on_all, heard)
-        self._heard, whole = heard.present, None if self.needs.message else outgoing
+        self._heard = heard.present
         return Cohort(
             round=self.number,
             trainer=self.trainer,
             ids=self.ids,
             sizes=heard.sizes,
             params=trees.take(heard.starts["params"], 0),
-            models=trees.merge(heard.models, whole or heard.models),
+            models=heard.models if self.needs.message else trees.merge(heard.models, outgoing),
             updates=heard.updates,
             reports=trained.report,
             memory=None,
@@ -123,11 +122,10 @@ class ServerRound(Round):
 
         Whatever a rule does with that cohort keeps the ε.
         """
-        assert self.privacy is not None
         mean, one = self._noisy_sums(cohort, self._heard_row), jnp.ones(1, jnp.int32)
         models = {"params": trees.add(trees.repeat(cohort.params, 1), mean)}
         hidden = {"ids": 0 * one, "sizes": one, "present": one > 0, "reports": None, "start": None}
-        weights = self.federation.axis.on_all(cohort.present / jnp.float32(self.privacy.expected))
+        weights = self._fixed_weights(cohort.present)
         return cohort.replace(updates=mean, models=models, **hidden), weights
 
     def update(self, model: Variables, step: Tree, buffers: Variables | None = None) -> Variables:
@@ -183,6 +181,11 @@ class ServerRound(Round):
             sent = privacy.clipped(sent)
         return sent.replace(present=present)
 
+    def _fixed_weights(self, members: Array) -> Array:
+        """One over the expected cohort for each member, whoever else came."""
+        assert self.privacy is not None
+        return self.federation.axis.on_all(members / jnp.float32(self.privacy.expected))
+
     def _noisy_sums(self, cohort: Cohort, members: Array) -> Tree:
         """A stack, from [groups, n] flags. A client is in one group, so one noise hides it."""
         assert self.privacy is not None
@@ -192,6 +195,5 @@ class ServerRound(Round):
                 "round.average all its groups at once."
             )
         self._applied.add("privacy")
-        weights = self.federation.axis.on_all(members / jnp.float32(self.privacy.expected))
-        sums = lax.map(partial(trees.weighted_sum, cohort.updates), weights)
+        sums = lax.map(partial(trees.weighted_sum, cohort.updates), self._fixed_weights(members))
         return self.privacy.noised(self.key("noise"), sums)

@@ -11,10 +11,8 @@ class Asmr(ServerRule):
     """Sort by r_k = 1/mean_j (1 − cos(θ_k, θ_j)), drop all below the widest gap, and average."""
 
     def weigh(self, cohort: Cohort) -> Array:
-        finite, directions = (
-            cohort.finite,
-            aggregators.unit_rows(cohort.matrix(cohort.models["params"])),
-        )
+        finite = cohort.finite
+        directions = aggregators.unit_rows(cohort.matrix(cohort.models["params"]))
         angles = aggregators.squared_distances(directions) / 2
         mean_angle = jnp.where(finite[None], angles, 0).sum(1) / jnp.maximum(finite.sum() - 1, 1)
         density = jnp.where(finite, 1 / (mean_angle + 1e-30), jnp.nan)

@@ -29,9 +29,8 @@ class FlTrust(Median):
         return super().decide(cohort.replace(reports=ravel_pytree(update)[0]))
 
     def weigh(self, cohort: Cohort) -> Array:
-        cosines = (aggregators.unit_rows(cohort.matrix(cohort.updates)) * cohort.reports[None]).sum(
-            1
-        )
+        directions = aggregators.unit_rows(cohort.matrix(cohort.updates))
+        cosines = (directions * cohort.reports[None]).sum(1)
         return trees.normalised(jnp.where(cosines > 0, cosines, 0))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:

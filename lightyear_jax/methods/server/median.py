@@ -77,9 +77,8 @@ class CenteredClipping(Median):
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
         rows, kept, last = cohort.matrix(cohort.updates), weights > 0, cohort.memory
-        median = aggregators.median(jnp.linalg.norm(rows - last[None], axis=1)[:, None], mask=kept)[
-            0
-        ]
+        distances = jnp.linalg.norm(rows - last[None], axis=1)
+        median = aggregators.median(distances[:, None], mask=kept)[0]
         radius = median if self.radius is None else self.radius
         centre = aggregators.centered_clipping(
             rows, radius=radius, start=last, steps=self.steps, mask=kept

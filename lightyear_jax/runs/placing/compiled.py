@@ -13,6 +13,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
 from lightyear_jax.host import machine, plugins
 from lightyear_jax.methods import Federation, Info, Method, State
+from lightyear_jax.methods.rounds.method import layout
 from lightyear_jax.runs.placing import compile_cache, devices
 
 _MOST_MAPPED = 1 / 3  # the rest is for the next run's programs
@@ -33,7 +34,7 @@ class Programs:
         self.federation, self._deterministic = federation, deterministic
         self.method = jax.tree.map(on_devices, method)
         self._seed = on_devices(np.uint32(seed))
-        self._layout = State(axis.replicated, axis.sharded, axis.replicated)  # type: ignore[arg-type]
+        self._layout = layout(axis)
 
     def init(self) -> State:
         arguments = (self.method, self._seed, self.federation)
