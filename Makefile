@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo lint test test-end-to-end test-slow benchmarks check-device test-device
+.PHONY: install demo lint test test-end-to-end test-slow benchmarks check-compile check-device test-device
 
 install: $(VENV)/installed
 
@@ -19,6 +19,14 @@ $(VENV)/installed: pyproject.toml
 	.venv-torch/bin/pip install --quiet --requirement $<
 	touch $@
 
+# XLA's GPU compiler, in the version of our JAX. It needs no card, but it needs Linux.
+.venv-compiler/installed: $(VENV)/installed
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-compiler \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version \
+		nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+	touch $@
+
 demo: install
 	$(BIN)/lightyear sweep experiments/demo.toml --out out/demo
 
@@ -33,11 +41,14 @@ test: install
 test-end-to-end: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'end_to_end and not slow' $(ARGS)
 
-test-slow: install .venv-torch/installed
+test-slow: install .venv-torch/installed .venv-compiler/installed
 	XLA_FLAGS= $(BIN)/pytest -m slow $(ARGS)
 
 benchmarks: install .venv-torch/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+check-compile: .venv-compiler/installed
+	$(BIN)/python -m benchmarks.compiler $(ARGS)
 
 # These two install nothing: the JAX that they find must be the one for your device.
 DEVICE_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -95,7 +95,8 @@ class Profile:
             stop = (sizes > smaller.capacity).sum() if is_sampled else first + most
             loop = _skipping if is_sampled else _whole
             body = partial(work, group.capacity, width, stop)
-            results, first = loop(body, results, first, stop, width, -(-most // width)), stop
+            with jax.named_scope(f"up_to_{group.capacity}_rows"):
+                results, first = loop(body, results, first, stop, width, -(-most // width)), stop
         return results
 
     def _groups(self, length: int, is_cohort: bool) -> tuple[tuple[Group, ...], bool]:

@@ -49,12 +49,12 @@ class ComputeOptions(Options):
     )
     memory: float | None = option(None, "gigabytes that a device may use; unset: all", gt=0)
     path: Literal["auto", "cpu", "accelerator"] = option(
-        "auto", "accelerator vmaps clients and uses stock convolutions"
+        "auto", "accelerator vmaps clients and uses XLA's convolutions"
     )
     chunk: int | None = option(
         None, "clients vmapped at once; unset: as many as fit, and 1 on a CPU", ge=1
     )
-    matmul: Literal["auto", "tf32", "full"] = option(
+    matmul: Literal["auto", "tf32", "bfloat16", "full"] = option(
         "auto", "precision of float32 products; auto is TF32 on a GPU, and bfloat16 on a TPU"
     )
     differentiable: bool = option(False, "give every loop a fixed length, so that jax.grad passes")
@@ -69,7 +69,7 @@ class ComputeOptions(Options):
     @property
     def precision(self) -> str | None:
         """`matmul`, by JAX's name."""
-        return {"tf32": "tensorfloat32", "full": "highest"}.get(self.matmul)
+        return {"tf32": "tensorfloat32", "bfloat16": "bfloat16", "full": "highest"}.get(self.matmul)
 
 
 class EvalOptions(Options):

@@ -139,8 +139,10 @@ class ClientArrays:
 
     def _take_turns(self, subset: Subset) -> bool:
         """Unequal clients, one at a time, need no groups: one loop runs to each one's own size."""
-        is_alone = self.axis.lockstep and self.axis.chunk == 1 and not self.axis.differentiable
-        return is_alone and len(self._grouped(subset).overall) > 1
+        axis = self.axis
+        is_alone = axis.lockstep and axis.chunk == 1 and not axis.differentiable
+        has_others = len(self.assignment.train) > axis.mesh.size
+        return is_alone and has_others and len(self._grouped(subset).overall) > 1
 
     def _grouped(self, subset: Subset, among: Rows | bool = True) -> Profile:
         sizes = np.maximum(self.assignment.sizes[subset], 1) * among

@@ -132,7 +132,8 @@ def signature(
         if head and is_head and head.fan_out == classes:
             of_images = jax.vmap(network.fast(partial(_head_inputs, anatomy, head, params)))
             used = len(x) if chunk else jnp.max(jnp.where(real, jnp.arange(len(x)) + 1, 0))
-            found = map_rows(of_images, (x, pixels), used, chunk or anatomy.chunk(x.shape[1:]))
+            with jax.default_matmul_precision(network.precision):  # `vmap` asks for it again
+                found = map_rows(of_images, (x, pixels), used, chunk or anatomy.chunk(x.shape[1:]))
             features, logits = (lax.collapse(part, 0, 2) for part in found)
             if score == "softmax":
                 result = _of_kernel(features @ features.T * _softmax_overlap(logits), rows)

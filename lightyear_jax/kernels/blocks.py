@@ -6,23 +6,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lightyear_jax.compute.rows import even_chunk
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
-Against = Callable[[Array, Tree], Callable[[Tree], Array]]
-"""(a term's number, some rows) -> (some columns -> that term's [rows, columns, ...] tile)."""
+Against = Callable[[Array, Tree], Callable[[Tree | None], Array]]
+"""(a term's number, some rows) -> (some columns -> that term's [rows, columns, ...] tile).
+
+The columns None stand for the rows themselves.
+"""
 
 
 def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, terms: int) -> Array:
     """The sum of `terms` kernels, from tiles with at most `most` samples a side.
 
-    Without `columns` they are the rows, and only half of the tiles are computed.
+    Without `columns` they are the rows, and only half of the tiles are computed: an odd number of
+    blocks stand in a circle, and each meets the half that follows it. So no loop has to decide.
     """
+    is_square = columns is None
 
     @jax.jit  # or the result would be copied at the loops' edges
     def build(rows: Tree, others: Tree) -> Array:
-        down, across = _Cuts(trees.length(rows), most), _Cuts(trees.length(others), most)
+        down, across = (_Cuts(trees.length(one), most, is_square) for one in (rows, others))
         tile = jax.eval_shape(
             lambda: against(jnp.int32(0), down.take(rows, 0))(across.take(others, 0))
         )
@@ -31,24 +35,33 @@ def blockwise(against: Against, rows: Tree, columns: Tree | None, most: int, ter
             term, i = jnp.divmod(index, down.count)
             tile_of = against(term, down.take(rows, i))
 
-            def add_tile(j: Array, total: Array) -> Array:
-                def computed() -> Array:
-                    is_new = down.is_new(i)[:, None] & across.is_new(j)[None]
-                    return trees.where(is_new, tile_of(across.take(others, j)), 0)  # type: ignore[no-any-return]
+            def new(j: Array, tile: Array) -> Array:
+                return jnp.asarray(
+                    trees.where(down.is_new(i)[:, None] & across.is_new(j)[None], tile, 0)
+                )
 
-                corner = (down.start(i), across.start(j))
-                if columns is not None:
-                    return _added(total, computed(), corner)
-                upper = lax.cond(j >= i, computed, lambda: jnp.zeros(tile.shape, tile.dtype))
-                lower = jnp.where(j > i, upper, 0).transpose(1, 0, *range(upper.ndim - 1, 1, -1))
-                return _added(_added(total, upper, corner), lower, corner[::-1])
+            def add_tile(turn: Array, total: Array) -> Array:
+                j = (i + 1 + turn) % across.count if is_square else turn
+                tile, corner = (
+                    new(j, tile_of(across.take(others, j))),
+                    (down.start(i), across.start(j)),
+                )
+                total = _added(total, tile, corner)
+                return _added(total, mirrored(tile), corner[::-1]) if is_square else total
 
-            return jnp.asarray(lax.fori_loop(0, across.count, add_tile, total))
+            if is_square:
+                total = _added(total, new(i, tile_of(None)), (down.start(i), down.start(i)))
+            return jnp.asarray(lax.fori_loop(0, across.count // (1 + is_square), add_tile, total))
 
         zeros = jnp.zeros((down.length, across.length, *tile.shape[2:]), tile.dtype)
         return jnp.asarray(lax.fori_loop(0, terms * down.count, add_strip, zeros))
 
     return jnp.asarray(build(rows, rows if columns is None else columns))
+
+
+def mirrored(tile: Array, axis: int = 0) -> Array:
+    """The tile across a symmetric kernel's diagonal. Its rows are `axis`, and its columns next."""
+    return tile.transpose(*range(axis), axis + 1, axis, *range(tile.ndim - 1, axis + 1, -1))
 
 
 def in_blocks(samples: Tree, most: int) -> tuple[Tree, Array]:
@@ -61,9 +74,9 @@ def in_blocks(samples: Tree, most: int) -> tuple[Tree, Array]:
 class _Cuts:
     """Equal blocks of at most `most`. The last moves back to fit, over rows that are not new."""
 
-    def __init__(self, length: int, most: int) -> None:
-        self.length, self.count = length, -(-length // max(1, most))
-        self.size = even_chunk(length, max(1, most))
+    def __init__(self, length: int, most: int, is_odd: bool = False) -> None:
+        self.length, self.count = length, -(-length // max(1, most)) | is_odd
+        self.size = -(-length // self.count)
 
     def start(self, block: Array | int) -> Array:
         return jnp.minimum(block * self.size, self.length - self.size)

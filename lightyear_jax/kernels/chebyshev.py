@@ -6,168 +6,148 @@ lengths up to about 0.65 s²/ρ, where ρ bounds the spectral radius of the syst
 
 import functools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
 from lightyear_jax.core import trees
+from lightyear_jax.core.trees import Tree
 
 MOST_STAGES = 128  # float32 cannot follow the recurrence of many more
 MOST_EVALUATIONS = 50_000
-_STAGES_A_TICK = 4
-_BLOCKS = ((8, 7), (32, 3), (256, 3), (4096, 3))
-"""Ticks in a block, and the most such blocks. Each pair costs one decision more than its blocks."""
+_STIFFNESS = 1.54  # s stages are stable while this × the radius × the step ≤ s² − 1
+_SHORT_STEPS, _LONG_STEPS = 13, 8  # what NTK-DFL's rounds take at the default tolerance
+_MOST_UNROLLED = 16
 
 
 class Problem(NamedTuple):
-    """dy/dt = derivative(y) from y(0) = `start`, at the increasing `times`.
+    """dy/dt = derivative(y) from the tree y(0) = `start`, at the increasing `times`.
 
     Attributes:
-      radius: y -> a bound on the spectral radius of the derivative's Jacobian there.
+      radius: the derivative at some y -> a bound on the spectral radius of its Jacobian there.
       tolerance: the relative error of a step, in `norm`.
     """
 
-    derivative: Callable[[Array], Array]
-    start: Array
+    derivative: Callable[[Tree], Tree]
+    start: Tree
     times: Array
-    radius: Callable[[Array], Array]
-    norm: Callable[[Array], Array]
+    radius: Callable[[Tree], Array]
+    norm: Callable[[Tree], Array]
     tolerance: Array | float
 
 
 class _Progress(NamedTuple):
     time: Array
-    y: Array
-    slope: Array
+    y: Tree
+    slope: Tree
     step: Array
     evaluations: Array
 
-    @property
-    def can_go_on(self) -> Array:
-        return (self.evaluations < MOST_EVALUATIONS) & (self.step > 0)
+    def goes_on(self, end: Array, most_evaluations: int) -> Array:
+        return (self.time < end) & (self.evaluations < most_evaluations) & (self.step > 0)
 
 
-class _Attempt(NamedTuple):
-    """A step under way. Its stages are held as offsets from y, which keeps rounding small."""
-
-    step: Array
-    arrival: Array
-    stages: Array
-    done: Array
-    offset: Array
-    offset_before: Array
-    slope: Array
-
-
-def solve(problem: Problem) -> tuple[Array, Array, Array]:
+def solve(problem: Problem) -> tuple[Tree, Tree, Array]:
     """y and its slope at each time, and the count of evaluations. A time not reached has NaN."""
 
-    def advance(progress: _Progress, end: Array) -> tuple[_Progress, tuple[Array, Array]]:
+    def advance(progress: _Progress, end: Array) -> tuple[_Progress, Tree]:
         def try_step(now: _Progress) -> _Progress:
-            attempt = _begin(problem, now, end)
-            attempt = lax.fori_loop(
-                0, attempt.stages, lambda _, a: _stage(problem, now, a), attempt
-            )
-            return _conclude(problem, now, attempt)
+            stiffness = _STIFFNESS * problem.radius(now.slope)
+            step, arrival = _length(now, end, stiffness, MOST_STAGES)
+            stages = jnp.nan_to_num(1 + jnp.sqrt(1 + step * stiffness))
+            return _tried(problem, now, step, arrival, stages.clip(2, MOST_STAGES).astype(int))
 
-        progress = lax.while_loop(lambda now: (now.time < end) & now.can_go_on, try_step, progress)
+        progress = lax.while_loop(
+            lambda now: now.goes_on(end, MOST_EVALUATIONS), try_step, progress
+        )
         missed = jnp.where(progress.time < end, jnp.nan, 0)
-        return progress, (progress.y + missed, progress.slope + missed)
+        return progress, jax.tree.map(lambda part: part + missed, (progress.y, progress.slope))
 
-    progress, reached = lax.scan(advance, _start(problem), problem.times)
-    return *reached, progress.evaluations
-
-
-class _Machine(NamedTuple):
-    """`reached` counts the times that are passed, and `found` has y and its slope at each."""
-
-    now: _Progress
-    attempt: _Attempt
-    reached: Array
-    found: Array
+    progress, (ys, slopes) = lax.scan(advance, _start(problem), problem.times)
+    return ys, slopes, progress.evaluations
 
 
-def solve_in_lockstep(problem: Problem) -> tuple[Array, Array, Array]:
-    """The same steps, for an accelerator, whose host makes at most 20 decisions.
+def solve_in_lockstep(problem: Problem, stages: int = 12) -> tuple[Tree, Tree, Array]:
+    """The same, for problems under `vmap` on an accelerator, to the same tolerance.
 
-    A tick works through a few stages, and begins the next step if that ends one. So problems under
-    `vmap` never wait for each other's steps, and ticks come in blocks of a fixed length.
+    A step has so many `stages`, or a third of them while steps are still short. It is as long as
+    those and its error allow, and the `times` are interpolated. So the host is asked whether any
+    problem is left only after as many steps as most need.
     """
-    times = problem.times
+    times, end = problem.times, problem.times[-1]
 
-    def is_running(machine: _Machine) -> Array:
-        return (machine.reached < len(times)) & machine.now.can_go_on
+    def try_step(stages: int, held: tuple[_Progress, Tree]) -> tuple[_Progress, Tree]:
+        now, found = held
+        step, arrival = _length(now, end, _STIFFNESS * problem.radius(now.slope), stages)
+        after = _tried(problem, now, step, arrival, stages)
 
-    def tick(_: Array, machine: _Machine) -> _Machine:
-        now, attempt, reached, found = machine
-        attempt = lax.fori_loop(0, _STAGES_A_TICK, lambda _, a: _stage(problem, now, a), attempt)
-        ends = is_running(machine) & (attempt.done == attempt.stages)
-        now = trees.where(ends, _conclude(problem, now, attempt), now)
-        arrives = ends & (now.time >= times[reached])
-        place = jnp.where(arrives, reached, len(times))
-        found = found.at[place].set(jnp.stack([now.y, now.slope]), mode="drop")
-        following = _begin(problem, now, times[jnp.minimum(reached + arrives, len(times) - 1)])
-        return _Machine(now, trees.where(ends, following, attempt), reached + arrives, found)
+        def cubic(*ends: Array) -> Array:
+            """Hermite's, through the values and slopes at both ends of the step."""
+            y, slope, next_y, next_slope = (part[None] for part in ends)
+            share = trees.along_rows((times - now.time) / step, y)
+            bend = step * (1 - share) * ((1 - share) * slope - share * next_slope)
+            return y + share * (share * (3 - 2 * share) * (next_y - y) + bend)
 
-    def in_blocks(machine: _Machine, ticks: int, blocks: int) -> _Machine:
-        return lax.while_loop(
-            lambda held: (held[0] < blocks) & is_running(held[1]),
-            lambda held: (held[0] + 1, lax.fori_loop(0, ticks, tick, held[1])),
-            (0, machine),
-        )[1]
+        between = jax.tree.map(cubic, now.y, now.slope, after.y, after.slope)
+        return after, trees.where((now.time < times) & (times <= after.time), between, found)
 
-    now, unknown = _start(problem), jnp.full_like(problem.start, jnp.nan)
-    found = trees.repeat(jnp.stack([unknown, unknown]), len(times))
-    machine = _Machine(now, _begin(problem, now, times[0]), jnp.zeros((), int), found)
-    for ticks, blocks in _BLOCKS:
-        machine = in_blocks(machine, ticks, blocks)
-    return machine.found[:, 0], machine.found[:, 1], machine.now.evaluations
+    held = (_start(problem), trees.repeat(trees.scale(problem.start, jnp.nan), len(times)))
+    held = lax.fori_loop(0, _SHORT_STEPS, lambda _, held: try_step(stages // 3, held), held)
+    held = lax.fori_loop(0, _LONG_STEPS, lambda _, held: try_step(stages, held), held)
+    most = MOST_EVALUATIONS * MOST_STAGES // stages  # which reaches as far as `solve` does
+    now, found = lax.while_loop(
+        lambda held: held[0].goes_on(end, most), partial(try_step, stages), held
+    )
+    return found, jax.vmap(problem.derivative)(found), now.evaluations
 
 
 def _start(problem: Problem) -> _Progress:
-    y = problem.start
-    step = jnp.minimum(problem.times[0], 2 / (problem.radius(y) + 1e-30))
-    return _Progress(jnp.zeros_like(step), y, problem.derivative(y), step, jnp.ones((), int))
+    slope = problem.derivative(problem.start)
+    step = jnp.minimum(problem.times[0], 2 / (problem.radius(slope) + 1e-30))
+    return _Progress(jnp.zeros_like(step), problem.start, slope, step, jnp.ones((), int))
 
 
-def _begin(problem: Problem, now: _Progress, end: Array) -> _Attempt:
-    left, stiffness = end - now.time, 1.54 * problem.radius(now.y)
-    longest = (MOST_STAGES**2 - 1) / (stiffness + 1e-30)
+def _length(now: _Progress, end: Array, stiffness: Array, stages: int) -> tuple[Array, Array]:
+    """The next step, which so many `stages` keep stable, and the time at which it arrives."""
+    left, longest = end - now.time, (stages**2 - 1) / (stiffness + 1e-30)
     pieces = jnp.maximum(1, jnp.ceil(left / jnp.minimum(1.2 * now.step, longest)))
-    step = left / pieces
-    stages = jnp.clip(jnp.nan_to_num(1 + jnp.sqrt(1 + step * stiffness)), 2, MOST_STAGES).astype(
-        int
-    )
-    offset = _weights(now.y, stages, 0)[3] * step * now.slope
-    arrival = jnp.where(pieces == 1, end, now.time + step)
-    return _Attempt(step, arrival, stages, 0 * stages, offset, jnp.zeros_like(offset), now.slope)
+    return left / pieces, jnp.where(pieces == 1, end, now.time + left / pieces)
 
 
-def _stage(problem: Problem, now: _Progress, attempt: _Attempt) -> _Attempt:
-    """One evaluation. The last gives the slope where the step ends, and more change nothing."""
-    done = jnp.minimum(attempt.done + 1, attempt.stages)
-    slope = problem.derivative(now.y + attempt.offset)
-    last, before, own, first = _weights(now.y, attempt.stages, done)
-    offset = last * attempt.offset + before * attempt.offset_before
-    offset += attempt.step * (own * slope + first * now.slope)
-    return attempt._replace(done=done, offset=offset, offset_before=attempt.offset, slope=slope)
-
-
-def _conclude(problem: Problem, now: _Progress, attempt: _Attempt) -> _Progress:
+def _tried(
+    problem: Problem, now: _Progress, step: Array, arrival: Array, stages: Array | int
+) -> _Progress:
     """Take the step if its error allows, and choose the length of the next."""
-    y, step = now.y + attempt.offset, attempt.step
-    defect = problem.norm(0.4 * step * (now.slope + attempt.slope) - 0.8 * attempt.offset)
+    weights = jnp.asarray(_table(), step.dtype)[stages]
+
+    def stage(done: Array, held: tuple[Tree, ...]) -> tuple[Tree, ...]:
+        """Stages are offsets from y, which keeps rounding small. The last gives the new slope."""
+        offset, offset_before, _ = held
+        slope = problem.derivative(trees.add(now.y, offset))
+        last, before, own, first = weights[done + 1]
+        following = jax.tree.map(
+            lambda a, b, c, d: last * a + before * b + step * (own * c + first * d),
+            *(offset, offset_before, slope, now.slope),
+        )
+        return following, offset, slope
+
+    offset = trees.scale(now.slope, weights[0, 3] * step)
+    held = (offset, trees.zeros_like(offset), now.slope)
+    is_short = isinstance(stages, int) and stages <= _MOST_UNROLLED
+    offset, _, slope = lax.fori_loop(0, stages, stage, held, unroll=is_short or None)
+    y = trees.add(now.y, offset)
+    defect = problem.norm(
+        trees.add(trees.scale(trees.add(now.slope, slope), 0.4 * step), offset, -0.8)
+    )
     error = jnp.nan_to_num(defect / (problem.tolerance * problem.norm(y) + 1e-30), nan=1e6)
     growth = jnp.clip(0.8 * (error + 1e-12) ** (-1 / 3), 0.1, 10)
-    time, y, slope = trees.where(error <= 1, (attempt.arrival, y, attempt.slope), now[:3])
-    return _Progress(time, y, slope, step * growth, now.evaluations + attempt.stages)
-
-
-def _weights(like: Array, stages: Array, done: Array | int) -> Array:
-    return jnp.asarray(_table(), like.dtype)[stages, done]
+    time, y, slope = trees.where(error <= 1, (arrival, y, slope), now[:3])
+    return _Progress(time, y, slope, step * growth, now.evaluations + stages)
 
 
 @functools.cache

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lightyear_jax.compute import jaxprs
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree
-from lightyear_jax.kernels import chebyshev, flows
+from lightyear_jax.kernels import flows
 from lightyear_jax.kernels.calling import AnyModel
 from lightyear_jax.kernels.network_function import (
     Network,
@@ -28,7 +29,11 @@ Loss = Literal["cross_entropy", "squared"]
 Solver = Literal["auto", "chebyshev", "eigh", "expm"]
 STEPS = (100, 200, 300, 400, 500, 600, 700, 800)
 TOLERANCE = 0.03
-_SOLVERS = {"cross_entropy": ("auto", "chebyshev"), "squared": ("auto", "eigh", "expm")}
+CANDIDATES_BYTES = 2**25
+_SOLVERS = {
+    "cross_entropy": ("auto", "chebyshev"),
+    "squared": ("auto", "chebyshev", "eigh", "expm"),
+}
 
 
 class Tangent(NamedTuple):
@@ -71,7 +76,8 @@ def evolve(
       lr: η.
       steps: the increasing candidates for t.
       loss: `cross_entropy` has r = softmax f − Y, and `squared` has r = f − Y.
-      solver: `chebyshev` for cross-entropy; `eigh` or `expm` for squared loss.
+      solver: `chebyshev` for either loss; `eigh` or `expm` for squared loss. `auto` is `eigh` where
+        that applies.
       tolerance: the relative error of a `chebyshev` step. 1e-4 is tight.
       backend: how H is computed, as in `empirical_ntk`.
       x_test: [T, ...] further inputs, whose outputs follow df/ds = −H(x_test, x) r/N.
@@ -110,13 +116,25 @@ def check_settings(steps: Sequence[int], loss: str, solver: str) -> None:
         )
 
 
-def exact_tangent(network: Network, params: Tree, x: Array, backend: Backend) -> Tangent:
+def exact_tangent(
+    network: Network, params: Tree, x: Array, backend: Backend, precision: str = "highest"
+) -> Tangent:
     def pull_back(residuals: Array) -> Tree:
         outputs = network.fast(lambda p: network(trees.merge(p, params), x))
         _, pull = jax.vjp(outputs, trees.floats(params))
-        return lax.map(lambda residual: pull(residual.T)[0], residuals)
+        return _each_candidate(lambda residual: pull(residual.T)[0], residuals, network, params, x)
 
-    return Tangent(kernel_of(network, params, x, backend=backend), pull_back)
+    return Tangent(kernel_of(network, params, x, backend=backend, precision=precision), pull_back)
+
+
+def _each_candidate(
+    fn: Callable[[Tree], Tree], stack: Tree, network: Network, params: Tree, x: Array
+) -> Tree:
+    """In turn; or all at once on an accelerator, if the network holds little for each."""
+    if network.on_cpu:
+        return lax.map(fn, stack)
+    held = trees.length(stack) * jaxprs.trace_flat(network, params, x).activation_bytes()
+    return jax.vmap(fn)(stack) if held <= CANDIDATES_BYTES else lax.map(fn, stack)
 
 
 def evolve_along(
@@ -133,8 +151,12 @@ def evolve_along(
     tolerance: Array | float,
     x_test: ArrayLike | None = None,
     test_backend: Backend = "auto",
+    precision: str = "highest",
 ) -> tuple[Tree, dict[str, Array]]:
-    """`evolve`, for a Jacobian that may have been altered on its way."""
+    """`evolve`, for a Jacobian that may have been altered on its way.
+
+    `precision` is that of all products outside the solver.
+    """
     check_settings(steps, loss, solver)
     given, params = as_function(model, variables)
     outputs = given.with_fn(lambda p, x: f[:, None] if (f := given(p, x)).ndim == 1 else f)
@@ -148,27 +170,31 @@ def evolve_along(
         outputs.with_fn(lambda p, x: as_logits(outputs(p, x))) if goal.are_classes else outputs
     )
     fast = network.fast(network)  # the tangent reads its layers from the plain one
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision(precision):
         f0 = fast(params, x).T
         targets = goal.values.astype(f0.dtype)
         rate = lr / jnp.maximum(real.sum(), 1)
         tangent = tangent_of(network, params, x)
         g = jnp.where(real[:, None] & real[None], rate * tangent.kernel, 0)
-        if goal.loss == "cross_entropy":
-            solve = chebyshev.solve if network.on_cpu else chebyshev.solve_in_lockstep
-            flow = flows.cross_entropy(g, f0, targets, real, steps, tolerance, solve)
-        else:
-            closed_form = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
-            flow = closed_form(g, jnp.where(real[None], f0 - targets, 0), steps)
+        with jax.named_scope("kernel_solve"), jax.default_matmul_precision("highest"):
+            is_squared = goal.loss == "squared"
+            if is_squared and solver != "chebyshev":
+                closed_form = flows.squared_by_expm if solver == "expm" else flows.squared_by_eigh
+                flow = closed_form(g, jnp.where(real[None], f0 - targets, 0), steps)
+            else:
+                settings = (steps, tolerance, is_squared, network.on_cpu)
+                flow = flows.by_steps(g, f0, targets, real, *settings)
         updates = tangent.pull_back(-rate * jnp.where(real[None, None], flow.sums, 0))
 
         def real_loss(update: Tree) -> Array:
             f = fast(trees.merge(trees.add(trees.floats(params), update), params), x).T
-            squared = goal.loss == "squared"
-            terms = (f - targets) ** 2 / 2 if squared else -targets * jax.nn.log_softmax(f, axis=0)
+            terms = (
+                (f - targets) ** 2 / 2 if is_squared else -targets * jax.nn.log_softmax(f, axis=0)
+            )
             return jnp.where(real[None], terms, 0).sum() / real.sum()
 
-        losses = jnp.where(goal.are_valid, lax.map(real_loss, updates), jnp.nan)
+        losses = _each_candidate(real_loss, updates, network, params, x)
+        losses = jnp.where(goal.are_valid, losses, jnp.nan)
         info = {"losses": losses, "evaluations": jnp.asarray(flow.evaluations)}
         if x_test is not None:
             across = jnp.where(

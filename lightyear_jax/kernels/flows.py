@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from lightyear_jax.compute.lapack import unbatched
-from lightyear_jax.kernels.chebyshev import Problem
+from lightyear_jax.kernels.chebyshev import Problem, solve, solve_in_lockstep
 
+Pair = tuple[Array, Array]
 _SUMMED_TERMS = 8  # the residual bends most at the start, so its first terms are added one by one
 
 
@@ -32,45 +33,61 @@ class Flow(NamedTuple):
     evaluations: Array | int = 0
 
 
-def cross_entropy(
+def by_steps(
     g: Array,
     f0: Array,
     targets: Array,
     real: Array,
     steps: Sequence[int],
     tolerance: Array | float,
-    solve: Callable[[Problem], tuple[Array, Array, Array]],
+    is_squared: bool,
+    on_cpu: bool,
 ) -> Flow:
-    """For r = softmax f − Y."""
+    """For r = softmax f − Y, or f − Y. The solver's state is the pair (∫r, ∫r G)."""
+    # An accelerator takes a softmax in one kernel if the classes come last.
+    axis = int(not on_cpu)
 
-    def derivative(state: Array) -> Array:
-        residual = jnp.where(real[None], jax.nn.softmax(f0 - state[1], axis=0) - targets, 0)
-        return jnp.stack([residual, residual @ g])
+    def turned(values: Array) -> Array:
+        return values if on_cpu else values.mT
 
-    def norm(state: Array) -> Array:
-        """The state is (∫r, ∫r G), so up to a constant this is the norm of the update Jᵀ∫r."""
+    f0, targets, real = turned(f0), turned(targets), turned(real[None])
+
+    def times_kernel(values: Array, kernel: Array) -> Array:
+        return jnp.asarray(values @ kernel if on_cpu else kernel @ values)
+
+    def derivative(state: Pair) -> Pair:
+        f = f0 - state[1]
+        residual = jnp.where(real, (f if is_squared else jax.nn.softmax(f, axis)) - targets, 0)
+        return residual, times_kernel(residual, g)
+
+    def norm(state: Pair) -> Array:
+        """Up to a constant, that of the update Jᵀ∫r."""
         return jnp.sqrt(jnp.abs(jnp.sum(state[0] * state[1])))
 
-    def radius(state: Array) -> Array:
+    def radius(slope: Pair) -> Array:
         """max_c ‖√d_c G √d_c‖_F, as softmax's Jacobian is at most diag(d), for d = 2p(1 − p)."""
-        p = jax.nn.softmax(f0 - state[1], axis=0)
-        d = 2 * p * (1 - p)
-        return jnp.sqrt(((d @ squares) * d).sum(1).max())
+        if is_squared:
+            return frobenius
+        p = slope[0] + targets
+        d = jnp.abs(2 * p * (1 - p))
+        return jnp.sqrt((times_kernel(d.astype(squares.dtype), squares) * d).sum(1 - axis).max())
 
-    squares = g * g
+    squares = (g * g).astype(g.dtype if on_cpu else jnp.bfloat16)  # a bound needs few digits
+    frobenius = jnp.linalg.norm(g)
     summed = min(_SUMMED_TERMS, steps[0])
     times = np.union1d(np.arange(1, summed + 1), steps)
-    start = jnp.zeros((2, *f0.shape), f0.dtype)
-    states, slopes, evaluations = solve(
+    # A softmax grows less stiff as it saturates, and the squared loss never does.
+    in_lockstep = partial(solve_in_lockstep, stages=30 if is_squared else 12)
+    start = (jnp.zeros_like(f0), jnp.zeros_like(f0))
+    (integrals, _), (residuals, _), evaluations = (solve if on_cpu else in_lockstep)(
         Problem(derivative, start, jnp.asarray(times, f0.dtype), radius, norm, tolerance)
     )
-    integrals, residuals = states[:, 0], slopes[:, 0]
     first_terms = derivative(start)[0] + residuals[: summed - 1].sum(0)
     # Euler–Maclaurin: Σ_{k≤u<t} r_u ≈ ∫_k^t r du + (r_k − r_t)/2.
     corrected = integrals - residuals / 2
     sums = corrected + (first_terms - corrected[summed - 1])[None]
     asked = np.searchsorted(times, steps)
-    return Flow(sums[asked], lambda: integrals[asked], evaluations)
+    return Flow(turned(sums[asked]), lambda: turned(integrals[asked]), evaluations)
 
 
 def squared_by_eigh(g: Array, residual: Array, steps: Sequence[int]) -> Flow:

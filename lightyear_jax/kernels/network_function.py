@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.kernels.calling import AnyModel, bind
-from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.adapter import Model, for_device
 from lightyear_jax.models.anatomy import Anatomy
 
 
@@ -24,7 +23,7 @@ class Network:
 
     Attributes:
       on_cpu: whether what is derived from it should suit a CPU, or an accelerator.
-      precision: of the products in a plain forward pass. Kernels always take the highest.
+      precision: of the products in a plain forward pass.
     """
 
     fn: Callable[[Tree, Any], Array]
@@ -39,7 +38,7 @@ class Network:
 
     def fast(self, fn: Callable[..., Tree]) -> Callable[..., Tree]:
         """A function that calls this network, rewritten for its device."""
-        return for_cpu(fn, self.on_cpu)
+        return for_device(fn, self.on_cpu, self.precision)
 
 
 def as_function(model: AnyModel, variables: Tree) -> tuple[Network, Tree]:

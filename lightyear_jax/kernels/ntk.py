@@ -19,6 +19,7 @@ from lightyear_jax.kernels.network_function import Network, anatomy_of, as_batch
 from lightyear_jax.kernels.structured import DEFAULT_BUDGET, Form, TangentKernel
 
 Backend = Literal["auto", "structured", "jacrev", "neural_tangents"]
+_PRECISIONS = {"full": "highest", "tf32": "tensorfloat32"}
 
 
 def empirical_ntk(
@@ -35,6 +36,7 @@ def empirical_ntk(
     key: Array | None = None,
     memory: int = DEFAULT_BUDGET,
     devices: Sequence[Any] | None = None,
+    matmul: Literal["full", "tf32"] = "full",
 ) -> Array:
     """H[n, m] = (1/C) Σ_c ⟨∂f_c(x_n)/∂θ, ∂f_c(x2_m)/∂θ⟩, in evaluation mode.
 
@@ -49,6 +51,7 @@ def empirical_ntk(
       sketch, key: estimate it from the gradients along so many random directions.
       memory: about how many bytes to hold at once on a device, beside the result.
       devices: divide the rows among these. By default, among those that `x` is sharded over.
+      matmul: `tf32` lets a GPU use its tensor cores, which round each factor to 10 bits.
 
     A dense layer's kernel is x·x′ + 1:
 
@@ -61,13 +64,15 @@ def empirical_ntk(
         raise InputError("trace=False already gives every class's term. Leave out per_class.")
     if sketch is not None:
         _check_sketch(sketch, key, backend)
+    if (precision := _PRECISIONS.get(matmul)) is None:
+        raise InputError(f"Unknown matmul {matmul!r}. {suggest(matmul, _PRECISIONS)}")
     form: Form = "per_class" if per_class else "mean" if trace else "untraced"
     network, params = as_function(model, variables)
 
     def between(params: Tree, x: Array, x2: Array | None) -> Array:
         if sketch is None or key is None:
-            return kernel_of(network, params, x, x2, backend, layers, form, int(memory))
-        with jax.default_matmul_precision("highest"):
+            return kernel_of(network, params, x, x2, backend, layers, form, int(memory), precision)
+        with jax.default_matmul_precision(precision):
             both = x if x2 is None else jnp.concatenate([x, x2])
             features = Jacobian(network, params, both, layers, int(memory)).sketched(key, sketch)
             return _gram(features[: len(x)], features[0 if x2 is None else len(x) :], form)
@@ -75,9 +80,7 @@ def empirical_ntk(
     x = as_batch(x)
     x2 = None if x2 is None else as_batch(x2, "x2", like=x)
     if devices := sharding.devices_of(x) if devices is None else list(devices):
-        return sharding.by_rows(
-            between, params, x, x if x2 is None else x2, devices, int(per_class)
-        )
+        return sharding.by_rows(between, params, x, x2, devices, int(per_class))
     return between(params, x, x2)
 
 
@@ -111,8 +114,9 @@ def kernel_of(
     layers: Sequence[str] | str | None = None,
     form: Form = "mean",
     budget: int = DEFAULT_BUDGET,
+    precision: str = "highest",
 ) -> Array:
-    with jax.default_matmul_precision("highest"):  # GPUs would round float32 products to TF32
+    with jax.default_matmul_precision(precision):
         plan = _plan(network, params, x, backend, layers)
         if backend == "neural_tangents":
             each = plan.classes * (trees.nbytes(params) + plan.anatomy.program.activation_bytes())

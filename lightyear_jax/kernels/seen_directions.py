@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.compute.lapack import solve_positive
 from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.models.adapter import Model
+from lightyear_jax.models.adapter import Model, for_device
 from lightyear_jax.models.linear import Linear
 
 
@@ -88,7 +87,7 @@ class SeenDirections(NamedTuple):
                 found.append(rows)
             return found
 
-        of_images = jax.vmap(for_cpu(lambda pair: of_image(*pair), model.on_cpu))
+        of_images = jax.vmap(for_device(lambda pair: of_image(*pair), model.on_cpu, None))
         pairs = (samples.x, jax.random.split(key, samples.capacity))
         found = map_rows(of_images, pairs, samples.walked, samples.chunk or model.chunk)
         return [

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lightyear_jax.core.trees import Tree
+from lightyear_jax.kernels.blocks import mirrored
 
 
 def devices_of(x: Any) -> Sequence[Any]:
@@ -20,25 +21,47 @@ def devices_of(x: Any) -> Sequence[Any]:
 
 
 def by_rows(
-    between: Callable[[Tree, Array, Array], Array],
+    between: Callable[[Tree, Array, Array | None], Array],
     params: Tree,
     x: Array,
-    x2: Array,
+    x2: Array | None,
     devices: Sequence[Any],
     axis: int,
 ) -> Array:
-    """`between(params, a device's share of x, x2)`, joined along the result's `axis`."""
-    mesh = Mesh(np.array(devices), "rows")
-    whole, rows = PartitionSpec(), PartitionSpec("rows")
-    params, x, x2 = jax.device_put((params, x, x2), NamedSharding(mesh, whole))
-    result = PartitionSpec(*[None] * axis, "rows")
-    shared = jax.shard_map(
-        between, mesh=mesh, in_specs=(whole, rows, whole), out_specs=result, check_vma=False
-    )
+    """`between(params, a device's share of x, x2)`, joined along the result's `axis`.
 
-    def padded(params: Tree, x: Array, x2: Array) -> Array:
-        spare = [(0, -len(x) % len(devices))] + [(0, 0)] * (x.ndim - 1)
-        kernel = shared(params, jnp.pad(x, spare, mode="edge"), x2)
-        return jax.lax.slice_in_dim(kernel, 0, len(x), axis=axis)
+    Without `x2` the kernel is symmetric, and a device computes only half of its rows' tiles.
+    """
+    mesh, count = Mesh(np.array(devices), "rows"), len(devices)
+    whole = PartitionSpec()
+    params, x, x2 = jax.device_put((params, x, x2), NamedSharding(mesh, whole))
+
+    def on_device(params: Tree, blocks: Array, x2: Array | None) -> Array:
+        own = lax.axis_index("rows")
+        if x2 is not None:
+            return between(params, blocks[own], x2)
+        tiles = {0: between(params, blocks[own], None)}
+        hops = range(1, count // 2 + 1)
+        ahead = lax.map(
+            lambda n: between(params, blocks[own], blocks[(own + n) % count]), np.array(hops, int)
+        )
+        for hop, tile in zip(hops, ahead, strict=True):
+            tiles[hop] = tile
+            if 2 * hop < count:  # of two opposite devices, each has computed its own
+                onward = [(one, (one + hop) % count) for one in range(count)]
+                tiles[-hop] = lax.ppermute(mirrored(tile, axis), "rows", onward)
+        rows = jnp.concatenate([jnp.zeros_like(tiles[0])] * count, axis + 1)
+        for hop, tile in tiles.items():
+            first = (own + hop) % count * blocks.shape[1]
+            rows = lax.dynamic_update_slice_in_dim(rows, tile, first, axis + 1)
+        return lax.slice_in_dim(rows, 0, len(x), axis=axis + 1)
+
+    result = PartitionSpec(*[None] * axis, "rows")
+    shared = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=result, check_vma=False)
+
+    def padded(params: Tree, x: Array, x2: Array | None) -> Array:
+        spare = [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)
+        blocks = jnp.pad(x, spare, mode="edge").reshape(count, -1, *x.shape[1:])
+        return lax.slice_in_dim(shared(params, blocks, x2), 0, len(x), axis=axis)
 
     return jnp.asarray(jax.jit(padded)(params, x, x2))

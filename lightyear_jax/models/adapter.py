@@ -14,6 +14,7 @@ from flax.core import unfreeze
 from flax.errors import InvalidRngError
 from jax import Array
 
+from lightyear_jax.compute.accelerator import for_accelerator
 from lightyear_jax.compute.cpu.rewrite import for_cpu
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, refuse_new, warn
@@ -27,12 +28,21 @@ def products_in(precision: str | None) -> AbstractContextManager[Any]:
     return jax.default_matmul_precision(precision) if precision else nullcontext()
 
 
+def for_device(
+    fn: Callable[..., Tree], on_cpu: bool | None, precision: str | None
+) -> Callable[..., Tree]:
+    """A function that calls a model with these attributes, rewritten for its device."""
+    if jax.default_backend() == "cpu" if on_cpu is None else on_cpu:
+        return for_cpu(fn)
+    return for_accelerator(fn, in_bfloat16=precision == "bfloat16")
+
+
 class Model:
     """A network that maps float NHWC batches, or tokens, to logits. Its variables are kept outside.
 
     Attributes:
-      on_cpu: whether `train` and `logits` are rewritten for a CPU; None asks the default backend.
-        `forward` is always the model as its author wrote it.
+      on_cpu: whether `train` and `logits` are rewritten for a CPU, or for an accelerator; None
+        asks the default backend. `forward` is always the model as its author wrote it.
       frozen, personal: names of leaves, which only a `Divided` model has.
       precision: of the products in `train` and `logits`, by JAX's name; None is its default.
       fixed_norms: the paths of the BatchNorm layers that use their stored statistics in training.
@@ -95,7 +105,7 @@ class Model:
                 return self.forward(variables, x, key)
 
         # A round calls the model in several places, and `jit` traces it once for each shape.
-        return jax.jit(for_cpu(forward, self.on_cpu))
+        return jax.jit(for_device(forward, self.on_cpu, self.precision))
 
     @property
     def takes_tokens(self) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.compute.cpu.fusion import apart
-from lightyear_jax.compute.cpu.multilinear import Form
+from lightyear_jax.compute.multilinear import Form
 
 
 @jax.custom_jvp

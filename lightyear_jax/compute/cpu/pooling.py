@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from lightyear_jax.compute.cpu import windows
 from lightyear_jax.compute.cpu.fusion import apart
-from lightyear_jax.compute.cpu.multilinear import Form
 from lightyear_jax.compute.cpu.windows import Slide, Window
+from lightyear_jax.compute.multilinear import Form
 
 _MOST_TAPS = 32  # each is spelled out
 

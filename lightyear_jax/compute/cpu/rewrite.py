@@ -22,10 +22,8 @@ _WORTH_ENTERING = {
 }
 
 
-def for_cpu(fn: Callable[..., Tree], on_cpu: bool | None = None) -> Callable[..., Tree]:
-    """`fn`, made fast for a CPU if it is to run on one. Differentiate the result, not `fn`."""
-    if not (jax.default_backend() == "cpu" if on_cpu is None else on_cpu):
-        return fn
+def for_cpu(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`fn`, made fast for a CPU. Differentiate the result, not `fn`."""
 
     def rewritten(*args: Tree) -> Tree:
         program = narrowing.narrowed(jaxprs.trace(fn, *args), *args)

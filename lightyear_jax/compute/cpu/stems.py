@@ -14,7 +14,7 @@ from jax import Array
 
 from lightyear_jax.compute.cpu import chunks, pooling
 from lightyear_jax.compute.cpu.convolutions import direct, general
-from lightyear_jax.compute.cpu.multilinear import Form
+from lightyear_jax.compute.multilinear import Form
 
 
 def pooled_convolution(convolution: Any, pool: Any, x: Array, w: Array) -> Array | None:

@@ -38,7 +38,8 @@ class LightyearGuarded(Lightyear):
             trees.zeros_like(inbox.sent),
             jnp.full((len(ranks), ranks.shape[1] + 1), jnp.inf),
         )
-        _, losses = lax.fori_loop(0, available.max() + 1, try_prefix, untried)
+        longest = ranks.shape[1] if inbox.peers.validation.lockstep else available.max()
+        _, losses = lax.fori_loop(0, longest + 1, try_prefix, untried)
         return agreed & (ranks < losses.argmin(axis=1, keepdims=True)), scores
 
     def _prefix_loss(self, peer: Peer, total: Tree, length: Array, available: Array) -> Array:
@@ -47,6 +48,8 @@ class LightyearGuarded(Lightyear):
             kept = trees.scale(self.base(peer, length), 1 - length * weight)
             return peer.loss(trees.merge(trees.add(kept, total, weight), peer.model))
 
+        if peer.validation.lockstep:
+            return _finite_or_worst(jnp.where(length <= available, loss(), jnp.nan))
         return _finite_or_worst(lax.cond(length <= available, loss, lambda: jnp.nan))
 
 

@@ -1,11 +1,16 @@
 """Adaptive federated averaging (Muñoz-González, Co and Lupu, 2019)."""
 
-import jax
+from typing import Self
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.special import gammaln
 
 from lightyear_jax import aggregators
-from lightyear_jax.methods import Cohort, ServerRule, Tree, option, trees
+from lightyear_jax.methods import Cohort, Facts, ServerRule, Tree, option, resolved, trees
+
+_MOST_FIXED_PASSES = 32  # more idle ones would cost an accelerator more than to ask its host
+_TERMS = 1024
 
 
 class Afa(ServerRule):
@@ -17,6 +22,10 @@ class Afa(ServerRule):
     block: float = option(
         0.95, "block a client for good once it is this likely to be bad", gt=0, le=1
     )
+    on_cpu: bool = resolved(True)
+
+    def resolve(self, facts: Facts) -> Self:
+        return self.replace(on_cpu=bool(facts.model.on_cpu))
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
         """How often each client was kept, and how often dropped."""
@@ -39,7 +48,10 @@ class Afa(ServerRule):
             return kept & ~outliers, outliers.any(), slack + self.slack_step
 
         first = (cohort.finite & ~self._blocked(cohort), jnp.array(True), jnp.float32(self.slack))
-        kept, _, _ = lax.while_loop(lambda carry: carry[1], sift, first)
+        if len(trust) > _MOST_FIXED_PASSES or self.on_cpu:
+            kept, _, _ = lax.while_loop(lambda carry: carry[1], sift, first)
+        else:  # each pass drops a client, or changes nothing
+            kept, _, _ = lax.fori_loop(0, len(trust), lambda _, carry: sift(carry), first)
         return trees.normalised(jnp.where(kept, trust, 0))
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:
@@ -49,4 +61,17 @@ class Afa(ServerRule):
 
     def _blocked(self, cohort: Cohort) -> Array:
         good, bad = self.prior + cohort.memory[:, cohort.ids]
-        return jax.scipy.special.betainc(good, bad, 0.5) > self.block
+        return _likely_bad(good, bad) > self.block
+
+
+def _likely_bad(good: Array, bad: Array) -> Array:
+    """P(Beta(good, bad) < ½), where the two differ by a whole number. `betainc` has an open loop.
+
+    It is ½ where both are a. A verdict that takes one from a + k to a + k + 1 moves it by
+    2^(−2a − k) / ((a + k) B(a, a + k)).
+    """
+    a, k = jnp.minimum(good, bad)[:, None], jnp.arange(_TERMS)[None]
+    first = jnp.exp(gammaln(a + 0.5) - gammaln(a + 1)) / jnp.sqrt(4 * jnp.pi)
+    terms = first * jnp.cumprod(jnp.where(k > 0, (2 * a + k - 1) / (2 * (a + k)), 1), axis=1)
+    moved = jnp.where(k + 0.5 < jnp.abs(bad - good)[:, None], terms, 0).sum(1)
+    return (0.5 + jnp.sign(bad - good) * moved).clip(0, 1)

@@ -26,7 +26,8 @@ from lightyear_jax.methods.rounds.needs import Facts
 from lightyear_jax.runs.placing import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
-_MOST_EVALUATED_BYTES = 2**34  # larger batches gain nothing, and overflow 32-bit indices
+_FILLING_BYTES = 2**31  # one model's batch of this size keeps a whole card busy
+_MOST_EVALUATED_BYTES = 2**34  # more would overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
 _MOST_GATHERED_BYTES = 2**26  # copying more slows a round on a sparse graph
 
@@ -156,7 +157,8 @@ def _plan_bytes(
     images = model.chunk
     if axis.lockstep:  # a power of two, so that seeds share their programs
         each = trees.nbytes(model.example) + model.activation_bytes
-        images = 1 << (min(room, _MOST_EVALUATED_BYTES) // each >> 1).bit_length()
+        fitting = min(room, _MOST_EVALUATED_BYTES) // judges
+        images = judges << (min(fitting, _FILLING_BYTES) // each >> 1).bit_length()
     arrays = dataclasses.replace(arrays, images=images)
     judging = round_bytes.of_judging(method.needs, facts, arrays.chunk(judges))
     device = held.peak(width, judges * judging)

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 from jax import Array
 
 from lightyear_jax.compute.cpu.convolutions import depthwise, direct, patches, winograd
-from lightyear_jax.compute.cpu.multilinear import Form
 from lightyear_jax.compute.cpu.windows import Window
+from lightyear_jax.compute.multilinear import Form
 
 OUTPUT, INPUT, FILTER = range(3)
 

@@ -6,6 +6,8 @@ serves forward mode, reverse mode and every order, which `custom_vjp` would not.
 """
 
 import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,6 +34,25 @@ class Form:
     def shape(self, slot: int, *others: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of that derivative, from theirs."""
         raise NotImplementedError
+
+    def batched(
+        self, slot: int, size: int, others: Sequence[Array], are_mapped: Sequence[bool]
+    ) -> Array:
+        """A stack of `size` results, from operands of which some are such stacks.
+
+        Mapped images join the batch. Mapped filters, or their gradients, take turns.
+        """
+        pairs = zip(others, are_mapped, strict=True)
+        stacks = [one if is_mapped else lax.broadcast(one, (size,)) for one, is_mapped in pairs]
+        images = [flag for index, flag in enumerate(self.per_image) if index != slot][: len(others)]
+        if any(map(operator.gt, are_mapped, images)) or not self.per_image[slot]:
+            return _Looped(self)(*stacks, slot=slot)
+        joined = [
+            lax.collapse(stack, 0, 2) if image else other
+            for other, stack, image in zip(others, stacks, images, strict=True)
+        ]
+        result = self(*joined, slot=slot)
+        return result.reshape(size, -1, *result.shape[1:])
 
     def __call__(self, *others: Array, slot: int = 0) -> Array:
         return _primitive.bind(*others, form=self, slot=slot)  # type: ignore[no-any-return]
@@ -78,19 +99,10 @@ def _transpose(cotangent: Any, *others: Any, form: Form, slot: int) -> list[Arra
 
 
 def _batch(others: Any, axes: Any, *, form: Form, slot: int) -> tuple[Array, int]:
-    """Mapped images join the batch. Mapped filters, or their gradients, take turns."""
-    size = next(one.shape[axis] for one, axis in zip(others, axes, strict=True) if axis is not None)
-    stacks = [batching.bdim_at_front(*pair, size) for pair in zip(others, axes, strict=True)]
-    images = [flag for index, flag in enumerate(form.per_image) if index != slot][: len(others)]
-    mapped_filter = any(a is not None and not image for a, image in zip(axes, images, strict=True))
-    if mapped_filter or not form.per_image[slot]:
-        return _Looped(form)(*stacks, slot=slot), 0
-    joined = [
-        lax.collapse(stack, 0, 2) if image else other
-        for other, stack, image in zip(others, stacks, images, strict=True)
-    ]
-    result = form(*joined, slot=slot)
-    return result.reshape(size, -1, *result.shape[1:]), 0
+    pairs = list(zip(others, axes, strict=True))
+    size = next(one.shape[axis] for one, axis in pairs if axis is not None)
+    leading = [one if axis is None else jnp.moveaxis(one, axis, 0) for one, axis in pairs]
+    return form.batched(slot, size, leading, [axis is not None for axis in axes]), 0
 
 
 _primitive = core.Primitive("multilinear")
