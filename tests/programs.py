@@ -38,29 +38,6 @@ def multiplications(jaxpr):
     return sum(trips * of(eqn) for eqn, trips in named(jaxpr, "dot_general"))
 
 
-def in_tf32(node):
-    """A traced program whose products round their factors to 10 bits, unless they ask for all."""
-    if type(node) is tuple:
-        return tuple(map(in_tf32, node))
-    if not isinstance(node, core.Jaxpr):
-        is_closed = isinstance(node, core.ClosedJaxpr)
-        return node.replace(jaxpr=in_tf32(node.jaxpr)) if is_closed else node
-    eqns = []
-    for eqn in node.eqns:
-        eqn = eqn.replace(params={name: in_tf32(value) for name, value in eqn.params.items()})
-        is_product = eqn.primitive.name in ("dot_general", "conv_general_dilated")
-        if is_product and "HIGHEST" not in str(eqn.params["precision"]):
-            factors = [core.Var(factor.aval) for factor in eqn.invars]
-            rounding = {"exponent_bits": 8, "mantissa_bits": 10}
-            eqns += [
-                eqn.replace([old], [new], jax.lax.reduce_precision_p, rounding)
-                for old, new in zip(eqn.invars, factors, strict=True)
-            ]
-            eqn = eqn.replace(factors)
-        eqns.append(eqn)
-    return node.replace(eqns=eqns)
-
-
 def working_bytes(compiled):
     """What a program holds on one device, beside its arguments."""
     sizes = compiled.memory_analysis()

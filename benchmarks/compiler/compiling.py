@@ -132,7 +132,7 @@ def _figures(
         Path(keep).write_text(text)
     resting = sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(arguments)
+        for leaf in {id(leaf): leaf for leaf in jax.tree.leaves(arguments)}.values()
     )
     temporaries = sizes.temp_size_in_bytes
     return {

@@ -226,17 +226,18 @@ def _convolution(step: Instruction, name: str) -> tuple[str, float, str]:
         "convBackwardFilter": ("filter gradient", second, step.array),
         "convBackwardInput": ("input gradient", first, second),
     }.get(name, ("forward", step.array, second))
-    _, filter_axes, output_axes = re.split("_|->", step.attribute(r"dim_labels=([^\s,]+)"))
+    axes = re.split("_|->", step.attribute(r"dim_labels=([^\s,]+)"))
     groups = int(step.attribute(r"feature_group_count=(\d+)") or 1)
-    inputs, outputs = (filters.shape[filter_axes.index(axis)] for axis in "io")
-    window, sides = (
-        [size for axis, size in sorted(zip(axes, array.shape, strict=True)) if axis.isdigit()]
-        for axes, array in ((filter_axes, filters), (output_axes, output))
-    )
-    # A filter's gradient in disguise: it slides a whole map, and its result has a filter's size.
-    is_map = all(taps > max(side, 3) for taps, side in zip(window, sides, strict=True))
-    if kind == "forward" and is_map and "stride=" not in step.attributes:
-        kind = "map-sized forward"
+    inputs, outputs = (filters.shape[axes[1].index(axis)] for axis in "io")
+    if kind == "forward" and "stride=" not in step.attributes:
+        image, window, result = map(_sides, axes, (first, filters, output))
+        # A filter's gradient in disguise slides a whole map, and its result has a filter's size.
+        if image != result and math.prod(window) > max(math.prod(result), 9):
+            kind = "map-sized forward"
     is_narrow = groups > 1 and min(inputs, outputs // groups) < _LEAST_TENSOR_WIDTH
     flops = 2 * output.size * filters.size // outputs
     return f"cuDNN {kind}", flops, "fp32" if is_narrow else _unit(step)
+
+
+def _sides(labels: str, array: Array) -> list[int]:
+    return [size for axis, size in sorted(zip(labels, array.shape, strict=True)) if axis.isdigit()]

@@ -6,13 +6,14 @@ in the form that cuDNN has kernels for. So convolutions wait until all `vmap`s h
 transposed last.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lightyear_jax.compute import jaxprs
@@ -48,24 +49,28 @@ def for_accelerator(fn: Callable[..., Tree], in_bfloat16: bool = False) -> Calla
 
 
 @dataclass(frozen=True)
-class _Convolution(Form):
+class StockConvolution(Form):
     """XLA's own convolution, with the output, the input and the filter as its slots.
 
     Attributes:
       shapes: of those three.
+      has_small_maps: the output is no larger than the filter along some axis. XLA would then take
+        the filter's gradient for a forward convolution in any form, so it becomes a product.
       mapped: for each `vmap` from the innermost, the leading axis of the input and of the filter,
         or None for one that it does not map.
     """
 
     params: tuple[tuple[str, Any], ...]
     shapes: tuple[tuple[int, ...], ...]
+    has_small_maps: bool
     mapped: tuple[tuple[int | None, ...], ...] = ()
 
     def shape(self, slot: int, *others: tuple[int, ...]) -> tuple[int, ...]:
         return self.shapes[slot]
 
     def compute(self, slot: int, *others: Array) -> Array:
-        forward: Callable[..., Any] = partial(lax.conv_general_dilated_p.bind, **dict(self.params))
+        by = _by_patches if slot == 2 and self.has_small_maps else lax.conv_general_dilated_p.bind
+        forward: Callable[..., Any] = partial(by, **dict(self.params))
         for axes in self.mapped:
             forward = jax.vmap(forward, axes)
         if slot == 0:
@@ -113,4 +118,37 @@ def _convolved(eqn: Any, x: Array, w: Array) -> Array:
                 int(a - slide.dilation * b) for a, b in zip(padding[n], cut, strict=True)
             )
     params["padding"] = tuple(padding)
-    return _Convolution(tuple(params.items()), (result, x.shape, w.shape))(x, w)
+    _, filter_axes, result_axes = (spec[2:] for spec in params["dimension_numbers"])
+    is_small = any(result[a] <= w.shape[b] for a, b in zip(result_axes, filter_axes, strict=True))
+    is_small &= params["batch_group_count"] == 1
+    return StockConvolution(tuple(params.items()), (result, x.shape, w.shape), is_small)(x, w)
+
+
+def _by_patches(x: Array, w: Array, **params: Any) -> Array:
+    """The same convolution, as one product of each group's filters with its windows."""
+    _, filter_axes, result_axes = params["dimension_numbers"]
+    groups, w = params["feature_group_count"], w.transpose(filter_axes)
+    # Left to fuse the windows into the product, XLA's GPU compiler can fail to tile it.
+    windows = lax.optimization_barrier(patches(x, params, w.shape[2:]))
+    windows = windows.reshape(*windows.shape[:-1], -1, groups, w.shape[1])
+    w = w.T.reshape(-1, w.shape[1], groups, len(w) // groups)
+    result = jnp.einsum("n...tgi,tigo->ngo...", windows, w, precision=params["precision"])
+    return lax.collapse(result, 1, 3).transpose(np.argsort(result_axes).tolist())
+
+
+def patches(x: Array, params: Mapping[str, Any], taps: Sequence[int]) -> Array:
+    """The window under each output of a convolution with these `params` and `taps`.
+
+    It is [images, *outputs, window × channels], and the window's last axis varies slowest.
+    """
+    axes = params["dimension_numbers"].lhs_spec
+    x = x.transpose(axes[0], *axes[2:], axes[1])
+    padding = zip(params["padding"], params["lhs_dilation"], strict=True)
+    widths = [(0, 0, 0), *((*ends, gap - 1) for ends, gap in padding), (0, 0, 0)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), widths)
+    slides = zip(taps, params["window_strides"], params["rhs_dilation"], strict=True)
+    for axis, (size, stride, gap) in enumerate(slides, 1):
+        span = x.shape[axis] - gap * (size - 1)
+        starts = range(0, size * gap, gap)
+        x = jnp.concatenate([lax.slice_in_dim(x, at, at + span, stride, axis) for at in starts], -1)
+    return x

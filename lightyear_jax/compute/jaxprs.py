@@ -16,6 +16,7 @@ ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "rsqrt"),
     *("tanh", "logistic", "exp", "erf", "erfc"),
 }
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 _CALLS = {"jit", "pjit", "remat", "remat2", "checkpoint", "closed_call"}
 _NESTING = {*_CALLS, "scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"}
 _PROGRAMS = (core.Jaxpr, core.ClosedJaxpr)
@@ -37,12 +38,38 @@ class Program:
     @property
     def layer_results(self) -> list[Any]:
         """The shapes of its products' and convolutions' results."""
-        products = {"dot_general", "conv_general_dilated"}
-        return [eqn.outvars[0].aval for eqn in self.jaxpr.eqns if eqn.primitive.name in products]
+        return [eqn.outvars[0].aval for eqn in self.jaxpr.eqns if eqn.primitive.name in _PRODUCTS]
 
     def activation_bytes(self) -> int:
         """A rough size of what its gradient holds: a few arrays for each layer's result."""
         return 5 * nbytes(self.layer_results)
+
+    def forward_bytes(self) -> int:
+        """The most that is held at once of what follows from the last argument.
+
+        An operation that keeps its operand's size works in place, unless it is a product.
+        """
+        last_read = {
+            var: n for n, eqn in enumerate(self.jaxpr.eqns) for var in variables_in(eqn.invars)
+        }
+        held, most = {self.jaxpr.invars[-1]}, 0
+        for n, eqn in enumerate(self.jaxpr.eqns):
+            if read := held.intersection(variables_in(eqn.invars)):
+                before = held | set(eqn.outvars)
+                held = {var for var in before if last_read.get(var, n) > n}
+                is_alike = any(var.aval.size == eqn.outvars[0].aval.size for var in read)
+                in_place = is_alike and eqn.primitive.name not in _PRODUCTS
+                most = max(most, nbytes([var.aval for var in (held if in_place else before)]))
+        return most
+
+    def stored_bytes(self) -> int:
+        """What its products read and write, of what follows from the last argument."""
+        following, stored = {self.jaxpr.invars[-1]}, set()
+        for eqn in self.jaxpr.eqns:
+            if read := following.intersection(variables_in(eqn.invars)):
+                following.update(eqn.outvars)
+                stored |= {*read, *eqn.outvars} if eqn.primitive.name in _PRODUCTS else set()
+        return nbytes([var.aval for var in stored])
 
 
 def trace(fn: Callable[..., Tree], *args: Tree) -> Program:

@@ -53,7 +53,7 @@ def by_steps(
     f0, targets, real = turned(f0), turned(targets), turned(real[None])
 
     def times_kernel(values: Array, kernel: Array) -> Array:
-        return jnp.asarray(values @ kernel if on_cpu else kernel @ values)
+        return values @ kernel if on_cpu else kernel @ values
 
     def derivative(state: Pair) -> Pair:
         f = f0 - state[1]
@@ -67,7 +67,7 @@ def by_steps(
     def radius(slope: Pair) -> Array:
         """max_c ‖√d_c G √d_c‖_F, as softmax's Jacobian is at most diag(d), for d = 2p(1 − p)."""
         if is_squared:
-            return frobenius
+            return jnp.asarray(frobenius)
         p = slope[0] + targets
         d = jnp.abs(2 * p * (1 - p))
         return jnp.sqrt((times_kernel(d.astype(squares.dtype), squares) * d).sum(1 - axis).max())

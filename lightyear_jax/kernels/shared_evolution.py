@@ -94,15 +94,21 @@ class Evolution(Options):
     def work_bytes(self, model: Model, side: int, most: int) -> int:
         """About what one evolution on `side` samples holds."""
         weights, activations = trees.nbytes(model.shapes), side * model.activation_bytes
-        kernel = 4 * side**2 * (3 if self.loss == "cross_entropy" else 8)
         if self.codec:
             jacobians = 3 * weights * max(side, most * model.classes)
         elif self.backend in ("jacrev", "neural_tangents"):
             jacobians = min(DEFAULT_BUDGET, (2 * side * weights + activations) * model.classes)
         else:
             sensitivities = side * trees.nbytes(model.anatomy.program.layer_results)
-            jacobians = min(DEFAULT_BUDGET, 2 * sensitivities * model.classes)
-        return kernel + max(jacobians, activations) + 3 * len(self.steps) * weights // 2
+            copies = 2 if model.on_cpu else 1.5
+            jacobians = min(DEFAULT_BUDGET, int(copies * sensitivities * model.classes))
+        kernel, candidates = 4 * side**2, len(self.steps) * weights
+        if model.on_cpu:
+            kernels = kernel * (3 if self.loss == "cross_entropy" else 8)
+            return kernels + max(jacobians, activations) + 3 * candidates // 2
+        # The solver's matrices are gone before the candidates are formed.
+        beside = side * trees.nbytes(model.example) + max(jacobians, activations)
+        return max(kernel * (9 if self.solver == "expm" else 3), beside + 9 * candidates // 4)
 
     def sample_bytes(self, model: Model) -> int:
         """One sample's Jacobian, outputs and label."""

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 
 from lightyear_jax.compute.cpu.chunks import SCRATCH
@@ -38,11 +39,22 @@ _LEAST_TILE = 512
 _TILES = 8  # held at once: the layers' shares, and the two products of each
 
 
+class Inputs(struct.PyTreeNode):
+    """A layer's. A bias adds 1 to their products, which saves a copy with a column of ones."""
+
+    rows: Array
+    bias: int = struct.field(pytree_node=False)
+
+    def times(self, other: "Inputs") -> Array:
+        """[n, m · positions], from [n, fan_in] rows and [m, ..., fan_in]."""
+        return self.rows @ lax.collapse(other.rows, 0, other.rows.ndim - 1).T + self.bias
+
+
 class Factors(NamedTuple):
     """What a block of samples brings to the kernel. Each array leads with the sample axis."""
 
-    outputs: list[Array]
-    factored: list[tuple[Array, Array]]
+    outputs: list[Inputs]
+    factored: list[tuple[Inputs, Array]]
     jacobians: list[Array]
 
 
@@ -177,9 +189,10 @@ class TangentKernel:
         for thin, pair in zip(self.channelwise, seen[count:], strict=True):
             factors.jacobians.append(jax.vmap(thin.gradient, (None, 0))(*pair).ravel())
         for layer, (operand, sensitivity) in zip(self.layers, seen[:count], strict=True):
-            a, delta = layer.input_rows(operand), jax.vmap(layer.output_rows)(sensitivity)
+            a = Inputs(layer.input_rows(operand, with_ones=False), int(bool(layer.bias)))
+            delta = jax.vmap(layer.output_rows)(sensitivity)
             if self.paths[layer.weight] == "output":
-                factors.outputs.append(a[0])
+                factors.outputs.append(trees.take(a, 0))
             elif not keeps_classes and (head := self._head_after(layer)):
                 # δ_ch = σ'_h W_hc, so Σ_c δ_ch δ'_ch needs only δ's length along the row W_h.
                 weight = inputs[self.layers.index(head)][1][:, classes].T
@@ -189,17 +202,18 @@ class TangentKernel:
                 factors.factored.append((a, lax.collapse(delta.swapaxes(0, 1), 1)))
             else:
                 order = "cio" if keeps_classes else "ico"  # the latter needs no transposition
-                factors.jacobians.append(jnp.einsum(f"ti,cto->{order}", a, delta).ravel())
+                jacobian = jnp.einsum(f"ti,cto->{order}", layer.input_rows(operand), delta)
+                factors.jacobians.append(jacobian.ravel())
         return factors
 
 
 def _gram(left: Factors, right: Factors, classes: int) -> Array:
-    shares = [classes * (a @ b.T) for a, b in zip(left.outputs, right.outputs, strict=True)]
+    shares = [classes * a.times(b) for a, b in zip(left.outputs, right.outputs, strict=True)]
     shares += [a @ b.T for a, b in zip(left.jacobians, right.jacobians, strict=True)]
 
-    def at_position(a: Array, delta: Array, b: Array, epsilon: Array) -> Array:
-        pairs = (a @ lax.collapse(b, 0, 2).T) * (delta @ lax.collapse(epsilon, 0, 2).T)
-        return pairs.reshape(len(a), len(b), -1).sum(-1)
+    def at_position(a: Inputs, delta: Array, b: Inputs, epsilon: Array) -> Array:
+        pairs = a.times(b) * (delta @ lax.collapse(epsilon, 0, 2).T)
+        return pairs.reshape(len(delta), len(epsilon), -1).sum(-1)
 
     shares += map(partial(_over_positions, at_position), left.factored, right.factored)
     return sum(shares[1:], shares[0])
@@ -213,27 +227,28 @@ def _untraced_gram(left: Factors, right: Factors, classes: int) -> Array:
         return jnp.einsum("ncp,m...dp->nm...cd", a, b)
 
     shares = [
-        (a @ b.T)[:, :, None, None] * jnp.eye(classes, dtype=a.dtype)[None, None]
+        a.times(b)[:, :, None, None] * jnp.eye(classes, dtype=a.rows.dtype)[None, None]
         for a, b in zip(left.outputs, right.outputs, strict=True)
     ]
     shares += map(pairs, left.jacobians, right.jacobians)
 
-    def at_position(a: Array, delta: Array, b: Array, epsilon: Array) -> Array:
-        return (jnp.einsum("ni,msi->nms", a, b)[..., None, None] * pairs(delta, epsilon)).sum(2)
+    def at_position(a: Inputs, delta: Array, b: Inputs, epsilon: Array) -> Array:
+        overlaps = a.times(b).reshape(len(delta), len(epsilon), -1, 1, 1)
+        return (overlaps * pairs(delta, epsilon)).sum(2)
 
     shares += map(partial(_over_positions, at_position), left.factored, right.factored)
     return sum(shares[1:], shares[0])
 
 
 def _over_positions(
-    term: Callable[..., Array], left: tuple[Array, Array], right: tuple[Array, Array]
+    term: Callable[..., Array], left: tuple[Inputs, Array], right: tuple[Inputs, Array]
 ) -> Array:
     """Σ_t term(a_t, δ_t, *right), for a layer's [samples, positions, ...] factors."""
 
     def at(position: Array | int) -> Array:
-        return term(left[0][:, position], left[1][:, position], *right)
+        return term(*jax.tree.map(lambda factor: factor[:, position], left), *right)
 
-    if (positions := left[0].shape[1]) == 1:
+    if (positions := left[1].shape[1]) == 1:
         return at(0)
     zero = trees.zeros_like(jax.eval_shape(at, 0))
     return jnp.asarray(lax.fori_loop(0, positions, lambda t, total: total + at(t), zero))
@@ -245,5 +260,8 @@ def _own_gram(factors: Factors, classes: int) -> Array:
     if half < _LEAST_HALF:
         return _gram(factors, factors, classes)
     top, bottom = trees.take(factors, slice(half)), trees.take(factors, slice(half, None))
-    corner = _gram(top, bottom, classes)
-    return jnp.block([[_own_gram(top, classes), corner], [corner.T, _own_gram(bottom, classes)]])
+    # Each tile is summed by itself. One fused sum would hold every layer's products at once.
+    first, corner, last = lax.optimization_barrier(
+        (_own_gram(top, classes), _gram(top, bottom, classes), _own_gram(bottom, classes))
+    )
+    return jnp.block([[first, corner], [corner.T, last]])

@@ -160,14 +160,31 @@ class Model:
         return self.anatomy.chunk(self.input_shape)
 
     @cached_property
+    def forward_bytes(self) -> int:
+        """About what evaluating the model holds for one image, with the image."""
+        if self.on_cpu:
+            return trees.nbytes(self.example) + self.activation_bytes // 4
+        return self.anatomy.program.forward_bytes()
+
+    @cached_property
     def activation_bytes(self) -> int:
         """About what differentiating the model holds for one image, beside the image itself.
 
-        It is a multiple of the layers' results, which is fitted to compiled programs' analyses.
+        The multiples are fitted to the analyses of the CPU's compiler, and of a GPU's.
         """
-        results = self.anatomy.program.layer_results
-        maps = trees.nbytes([result for result in results if result.ndim > 3])
-        return 1 + 2 * trees.nbytes(results) + maps * (1 if self.on_cpu else 4)
+        program, results = self.anatomy.program, self.anatomy.program.layer_results
+        if self.on_cpu:
+            maps = trees.nbytes([result for result in results if result.ndim > 3])
+            return 1 + 2 * trees.nbytes(results) + maps
+        backward = 2 * max(map(trees.nbytes, results), default=0)
+        return max(1, program.stored_bytes() + backward - trees.nbytes(self.example))
+
+    def differentiated(self, evaluated: int) -> int:
+        """How many images' gradient fits in the memory that so many take to evaluate."""
+        return max(
+            1,
+            evaluated * self.forward_bytes // (trees.nbytes(self.example) + self.activation_bytes),
+        )
 
 
 class LinenModel(Model):

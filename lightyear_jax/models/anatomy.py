@@ -53,6 +53,12 @@ class Anatomy:
         weights = trees.count([var.aval for var in self._leaves.values()])
         return forward_chunk(image, weights, trees.count(self.program.layer_results))
 
+    @property
+    def convolves(self) -> bool:
+        wanted = {lax.conv_general_dilated_p}
+        eqns = self.program.jaxpr.eqns
+        return any(eqn.primitive in wanted or jaxprs.contains(eqn, wanted) for eqn in eqns)
+
     def final_layer(self) -> str:
         """The submodule whose parameters are the last to be used; "" for a model without any."""
         last_use = {

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.core import trees
-from lightyear_jax.models.linear import as_rows, patches
+from lightyear_jax.models.linear import as_rows, windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Channelwise:
         delta = as_rows(sensitivity, [axes.out_spec[1]])
         delta = delta.reshape(len(delta), groups, -1)
         depth = image.shape[axes.lhs_spec[1]] // groups
-        a = patches(image, self.eqn).reshape(len(delta), -1, groups, depth)
+        a = windows(image, self.eqn).reshape(len(delta), -1, groups, depth)
         if depth == 1:  # too thin for a matrix product
             return (a * delta[:, None]).sum(0)
         return jnp.einsum("twgi,tgo->gwio", a, delta)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lightyear_jax.compute import jaxprs
+from lightyear_jax.compute.accelerator import patches
 from lightyear_jax.core import trees
 
 
@@ -49,15 +50,16 @@ class Linear:
     def positions(self) -> int:
         return int(self.eqn.outvars[0].aval.size) // self.fan_out
 
-    def input_rows(self, operand: Array) -> Array:
+    def input_rows(self, operand: Array, with_ones: bool = True) -> Array:
         """The product's other operand as [positions, fan_in], and a column of ones for a bias."""
         if self.eqn.primitive is lax.dot_general_p:
             contracted = self.eqn.params["dimension_numbers"][0][1 - self.side]
             rows = as_rows(operand, contracted)
         else:
-            rows = patches(operand, self.eqn)
+            rows = windows(operand, self.eqn)
         rows = trees.floats(rows)
-        return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) if self.bias else rows
+        is_padded = self.bias and with_ones
+        return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1) if is_padded else rows
 
     def output_rows(self, result: Array) -> Array:
         """The product's result, or its cotangent, as [positions, fan_out]."""
@@ -100,19 +102,8 @@ def as_rows(array: Array, column_axes: Sequence[int]) -> Array:
     return jnp.moveaxis(array, list(column_axes), range(-len(column_axes), 0)).reshape(-1, columns)
 
 
-def patches(image: Array, eqn: Any) -> Array:
-    """The window under each output position of a convolution: [positions, window × channels]."""
-    params = eqn.params
-    image_axes, window_axes, result_axes = params["dimension_numbers"]
-    image = image.transpose(image_axes[0], *image_axes[2:], image_axes[1])
-    padding = zip(params["padding"], params["lhs_dilation"], strict=True)
-    widths = [(0, 0, 0), *((*ends, gap - 1) for ends, gap in padding), (0, 0, 0)]
-    image = lax.pad(image, jnp.zeros((), image.dtype), widths)
-    window = [eqn.invars[1].aval.shape[axis] for axis in window_axes[2:]]
-    for axis, size in enumerate(window):
-        stride, gap = params["window_strides"][axis], params["rhs_dilation"][axis]
-        span = (eqn.outvars[0].aval.shape[result_axes[2 + axis]] - 1) * stride + 1
-        starts = range(0, size * gap, gap)
-        shifts = [lax.slice_in_dim(image, at, at + span, stride, axis + 1) for at in starts]
-        image = jnp.concatenate(shifts, axis=-1)
-    return lax.collapse(image, 0, image.ndim - 1)
+def windows(image: Array, eqn: Any) -> Array:
+    """Those under a convolution's outputs: [positions, window × channels]."""
+    shape, axes = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"].rhs_spec[2:]
+    found = patches(image, eqn.params, [shape[axis] for axis in axes])
+    return lax.collapse(found, 0, found.ndim - 1)

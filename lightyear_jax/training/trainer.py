@@ -175,7 +175,7 @@ class Trainer(struct.PyTreeNode):
 
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""
-        most = samples.chunk if samples.lockstep else None
+        most = self.model.differentiated(samples.chunk or 1) if samples.lockstep else None
         chunk = gradient_chunk(samples.x.shape[1:], samples.capacity, most)
 
         def chunk_loss(params: Tree, index: Array) -> Array:
@@ -190,7 +190,7 @@ class Trainer(struct.PyTreeNode):
     def training_gradient(self, key: Array, variables: Variables, samples: Samples) -> Tree:
         """As `gradient`, but in training mode, over the samples' batches in their own order."""
         size = self.options.batch_size
-        fitting = (samples.chunk or 0) // size if samples.lockstep else 0
+        fitting = self.model.differentiated(samples.chunk or 1) // size if samples.lockstep else 0
         together = even_chunk(-(-samples.capacity // size), max(1, fitting))
 
         def batch_loss(params: Tree, index: Array) -> Array:

@@ -81,7 +81,7 @@ X, W = normal(3, 6, 6, 8), normal(3, 3, 4, 8)
 
 def is_stock(fn, *arguments):
     text = str(jax.make_jaxpr(fn)(*arguments))
-    return "conv_general_dilated" in text or "select_and_scatter" in text
+    return any(name in text for name in ("conv_general_dilated", "select_and_scatter", "Stock"))
 
 
 @pytest.mark.parametrize("name", NESTINGS)

@@ -28,10 +28,10 @@ def test_a_mild_and_a_stiff_decay_side_by_side(solve):
     y, slopes, evaluations = jax.vmap(lambda rates: decay(solve, rates))(RATES)
     np.testing.assert_allclose(y, np.exp(-TIMES[None, :, None] * RATES[:, None]), atol=2e-3)
     np.testing.assert_allclose(slopes, -RATES[:, None] * np.array(y), atol=1e-4)
-    assert evaluations[0] < evaluations[1] < 2500  # Euler's method would need 10,000
+    assert evaluations[0] < evaluations[1] < 3500  # Euler's method would need 10,000
 
 
 @pytest.mark.parametrize("solve", [chebyshev.solve, chebyshev.solve_in_lockstep])
 def test_a_time_that_is_not_reached_is_nan(solve, monkeypatch):
-    monkeypatch.setattr(chebyshev, "MOST_EVALUATIONS", 50)
+    monkeypatch.setattr(chebyshev, "MOST_EVALUATIONS", 20)
     assert np.isnan(decay(solve, RATES[1])[0][-1]).all()

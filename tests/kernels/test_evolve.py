@@ -138,3 +138,16 @@ def test_a_label_that_is_no_output(label):
     found, info = step(START, X, y)
     assert np.isnan(info["losses"]).all()
     assert_close(found, START, 0)
+
+
+@pytest.mark.parametrize("lr", [0.001, 0.01, 1])
+@pytest.mark.parametrize("loss", ["cross_entropy", "squared"])
+def test_an_accelerators_steps_meet_the_tolerance(loss, lr, monkeypatch):
+    """A rate of 1 is too stiff for the opening steps, so the loop after them has to finish."""
+    settings = {"lr": lr, "loss": loss, "steps": [3, 100, 800], "x_test": X[:4]}
+    wanted, exact = jax.jit(partial(evolve, MODEL, tolerance=1e-4, **settings))(START, X, Y)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found, info = jax.jit(partial(evolve, MODEL, solver="chebyshev", **settings))(START, X, Y)
+    assert info["best_step"] == exact["best_step"]
+    assert error(found, wanted) < 0.03
+    assert_close(info["test_outputs"], exact["test_outputs"], 0.03)

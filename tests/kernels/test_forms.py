@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
+from benchmarks.rounding import on_tensor_cores
 from lightyear_jax import InputError
 from lightyear_jax.kernels import empirical_ntk, ntk_eigenpairs, ntk_vector_product, products
 from lightyear_jax.kernels.neural_tangents_backend import library
@@ -118,6 +119,23 @@ def test_rows_that_do_not_divide_among_the_devices():
     assert_close(found, np.einsum("nmcc->cnm", explicit("mlp"))[:, :7, 7:], 1e-4)
 
 
+@pytest.mark.parametrize("devices", [1, 2, 3, 4])
+@pytest.mark.parametrize("form", [{"per_class": True}, {"trace": False}], ids=str)
+def test_devices_pass_each_other_the_mirrored_tiles(devices, form):
+    found = call(empirical_ntk, "mlp", X[:11], devices=jax.devices()[:devices], **form)
+    wanted = explicit("mlp")[:11, :11]
+    assert_close(found, np.einsum("nmcc->cnm", wanted) if "per_class" in form else wanted, 1e-4)
+
+
+@pytest.mark.usefixtures("users_precision")
+def test_a_kernel_keeps_all_bits_unless_it_is_asked():
+    def error(**options):
+        kernel = on_tensor_cores(lambda x: call(empirical_ntk, "mlp", x, **options), X)(X)
+        return np.abs(kernel - traced(explicit("mlp"))).max() / np.abs(kernel).max()
+
+    assert error() < 1e-5 < error(matmul="tf32") < 2e-3
+
+
 def test_twenty_thousand_samples_need_little_beside_their_kernel():
     model, x = MLP(10, 100), jax.ShapeDtypeStruct((20_000, 28, 28, 1), jnp.float32)
     variables = jax.eval_shape(model.init, KEY, x)
@@ -130,6 +148,7 @@ def test_twenty_thousand_samples_need_little_beside_their_kernel():
     ("fn", "options", "message"),
     [
         (empirical_ntk, {"trace": False, "per_class": True}, "Leave out per_class"),
+        (empirical_ntk, {"matmul": "TF32"}, "Unknown matmul"),
         (empirical_ntk, {"sketch": 8}, "Give a key"),
         (empirical_ntk, {"sketch": 0.5, "key": KEY}, "whole number"),
         (empirical_ntk, {"sketch": 8, "key": KEY, "backend": "jacrev"}, "Leave out one"),

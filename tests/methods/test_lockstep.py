@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from lightyear_jax import InputError, build
 from lightyear_jax.compute.groups import Profile
 from lightyear_jax.links import exchange
+from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.runs.evaluating import evaluation
-from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
+from tests.helpers import TINY, NormalisedCNN, assert_close, run_tiny, slow, slow_but, small_images
 from tests.programs import KEY, equations, multiplications, named, traced
 
 LOCKSTEP = {"compute.path": "accelerator"}
@@ -27,19 +28,33 @@ def built(settings, **objects):
     return build(base | LOCKSTEP | settings, data=small_images(), **objects)
 
 
+def products(jaxpr, primitives=("dot_general", "multilinear")):
+    """The precisions and types that they have."""
+
+    def of(eqn):
+        params = dict(eqn.params["form"].params) if "form" in eqn.params else eqn.params
+        return params["precision"] and params["precision"][0].name, eqn.invars[0].aval.dtype.name
+
+    return {of(eqn) for name in primitives for eqn, _ in named(jaxpr, name)}
+
+
 def on_the_bundled_images(settings):
     base = {"data.clients": 50, "compute.devices": 1, "train.batch_size": 8}
     return traced(*build(base | LOCKSTEP | settings))
 
 
-@pytest.mark.parametrize("devices", [2, *slow(1)])
-@pytest.mark.parametrize("name", ["dfedavg", "lightyear", "fedavg", "fedvg"])
+QUICK = ["dfedavg", "lightyear_guarded", "afa", "fedvg"]
+
+
+@pytest.mark.parametrize("devices", [2, *slow(1, 5)])
+@pytest.mark.parametrize("name", slow_but(QUICK, sorted(METHODS.keys() - {"ntk_dfl", "ntk_fl"})))
 def test_no_loop_has_a_length_that_is_data(name, devices):
     settings = SKEWED | POISONED | {"method.name": name, "compute.devices": devices}
-    method, federation = built(settings, model=NormalisedCNN)
-    jaxpr = traced(method, federation)
-    assert named(jaxpr, "conv_general_dilated")
-    assert not named(jaxpr, "while") + named(jaxpr, "cond")
+    jaxpr = traced(*built(settings, model=NormalisedCNN))
+    assert named(jaxpr, "multilinear")
+    decisions = named(jaxpr, "while") + named(jaxpr, "regularized_incomplete_beta")
+    # The compiler settles a choice of platform, and that `finetune` is due in every round.
+    assert not decisions + named(jaxpr, "cond") * (name not in ("finetune", "lightyear_shielded"))
 
 
 def test_a_sampled_cohort_has_no_such_loop_either():
@@ -73,26 +88,18 @@ def test_mixing_is_a_product_or_on_a_large_sparse_graph_a_gather(clients, is_pro
     assert ((clients, clients) in shapes) == is_product
 
 
-def test_the_solver_decides_at_most_20_times_a_chunk():
-    jaxpr = traced(*built({"method.name": "ntk_dfl"}))
-
-    def decisions(loop):
-        [(bound, _)] = [
-            found
-            for found in named(loop.params["cond_jaxpr"].jaxpr, "lt")[:1]
-            if not named(loop.params["body_jaxpr"].jaxpr, "while")
-        ]
-        return int(bound.invars[1].val) + 1
-
-    assert not named(jaxpr, "cond")
-    assert 0 < sum(trips * decisions(loop) for loop, trips in named(jaxpr, "while")) <= 20
+@pytest.mark.parametrize("loss", ["cross_entropy", "squared"])
+def test_the_solver_has_one_loop_that_data_ends(loss):
+    jaxpr = traced(*built({"method.name": "ntk_dfl", "method.loss": loss}))
+    assert [trips for _, trips in named(jaxpr, "while")] == [1]
+    assert not named(jaxpr, "cond") + named(jaxpr, "eigh")
 
 
 @pytest.mark.parametrize("name", ["lightyear", "ntk_dfl"])
 def test_kernels_follow_the_path(name):
     def is_rewritten(path):
         jaxpr = traced(*built({"method.name": name, "compute.path": path}, model=NormalisedCNN))
-        return bool(named(jaxpr, "multilinear"))
+        return not any("Stock" in str(eqn.params) for eqn, _ in named(jaxpr, "multilinear"))
 
     assert is_rewritten("cpu")
     assert not is_rewritten("accelerator")
@@ -104,9 +111,18 @@ def test_kernels_follow_the_path(name):
 )
 def test_matmul_sets_the_precision_of_the_models_products(matmul, wanted):
     jaxpr = traced(*built({"method.name": "local", "compute.matmul": matmul}, model=NormalisedCNN))
-    products = named(jaxpr, "dot_general") + named(jaxpr, "conv_general_dilated")
-    found = {eqn.params["precision"] and eqn.params["precision"][0].name for eqn, _ in products}
-    assert found == {wanted}
+    assert {precision for precision, _ in products(jaxpr)} == {wanted}
+
+
+@pytest.mark.usefixtures("users_precision")
+@pytest.mark.parametrize("name", ["lightyear_guarded", "fedvg"])
+def test_scoring_follows_matmul_too(name):
+    def convolutions(matmul):
+        jaxpr = traced(*built({"method.name": name, "compute.matmul": matmul}, model=NormalisedCNN))
+        return products(jaxpr, ["multilinear"])
+
+    assert convolutions("auto") == {(None, "float32")}
+    assert convolutions("bfloat16") == {("DEFAULT", "bfloat16")}
 
 
 def test_chunk_sets_the_vmapped_width():
@@ -123,7 +139,7 @@ def test_chunk_sets_the_vmapped_width():
 def test_clients_that_take_turns_share_one_loop(partition, is_data):
     settings = SGD | SAMPLED | {"method.name": "fedavg", "compute.chunk": 1}
     jaxpr = traced(*built(settings | partition, model=NormalisedCNN))
-    assert len(named(jaxpr, "conv_general_dilated")) == 2  # forward, and the filters' gradient
+    assert len(named(jaxpr, "multilinear")) == 2  # forward, and the filters' gradient
     assert bool(named(jaxpr, "while")) == is_data
 
 
@@ -151,6 +167,8 @@ def test_evaluation_takes_as_many_images_as_fit():
         {"method.name": "lightyear", "compute.chunk": 1, **POISONED},
         *slow({"method.name": "fedvg", "compute.chunk": 1, **SAMPLED, **POISONED}),
         *slow({"method.name": "fedvg", "attack.name": "backdoor", "attack.clients": 0}),
+        {"method.name": "afa", "attack.name": "sign_flip", "attack.clients": 2},
+        *slow({"method.name": "lightyear_guarded", "compute.devices": 7, **POISONED}),
         *slow({"method.name": "dpsgd", "compute.deterministic": True}),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),

@@ -9,10 +9,12 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.cluster.hierarchy import cut_tree, linkage
+from scipy.special import betainc
 
 from lightyear_jax import InputError
 from lightyear_jax.methods import Cohort
 from lightyear_jax.methods.catalogue import METHODS
+from lightyear_jax.methods.server import afa
 from tests.helpers import FIXTURES, assert_close, run_tiny
 from tests.methods import toy as plain
 from tests.methods.toy import Toy
@@ -235,3 +237,10 @@ def test_order_does_not_matter_and_the_result_is_within_the_inputs(name, seed):
 @pytest.mark.parametrize("name", [name for name in RULES | OTHERS if name != "fedavg"])
 def test_a_cohort_of_broken_models_changes_nothing(name):
     assert not apply((RULES | OTHERS)[name], np.full((7, 5), np.nan))[1].any()
+
+
+@pytest.mark.parametrize("prior", [0.1, 3, 50])
+def test_afas_verdict_is_the_beta_distributions(prior):
+    counts = prior + np.array([0, 1, 2, 5, 6, 30, 40, 200, 230])
+    good, bad = (grid.ravel() for grid in np.meshgrid(counts, counts))
+    np.testing.assert_allclose(afa._likely_bad(good, bad), betainc(good, bad, 0.5), atol=1e-4)

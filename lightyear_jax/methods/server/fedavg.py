@@ -15,6 +15,10 @@ class FedAvg(AveragingRule):
 
     blend: float = same_as(AveragingRule, "blend", default=0.5)
 
+    @property
+    def needs(self) -> Needs:
+        return super().needs.but(copies=1.3)
+
 
 class FedVg(AveragingRule):
     """Weigh each client by the inverse norm of its gradient on shared validation data.

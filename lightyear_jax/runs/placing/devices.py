@@ -100,6 +100,10 @@ def largest(value: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
+def is_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def is_one_cpu() -> bool:
     """Whether all devices are parts of this process's CPU."""
     return jax.default_backend() == "cpu" and jax.process_count() == 1

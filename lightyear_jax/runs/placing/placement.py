@@ -18,6 +18,7 @@ from lightyear_jax.core.errors import InputError, human_bytes
 from lightyear_jax.data.client_arrays import ClientArrays
 from lightyear_jax.data.dataset import Subset
 from lightyear_jax.data.splits import RAM_BYTES_A_CLIENT
+from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
 from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.bound import BoundMethod
@@ -26,8 +27,8 @@ from lightyear_jax.methods.rounds.needs import Facts
 from lightyear_jax.runs.placing import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
-_FILLING_BYTES = 2**31  # one model's batch of this size keeps a whole card busy
-_MOST_EVALUATED_BYTES = 2**34  # more would overflow 32-bit indices
+_LEAST_EVALUATED_BYTES = 2**26
+_MOST_EVALUATED_BYTES = 2**32  # more would overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
 _MOST_GATHERED_BYTES = 2**26  # copying more slows a round on a sparse graph
 
@@ -70,6 +71,15 @@ def plan(
         with contextlib.suppress(InputError):
             return on(count)
     return on(fewest)
+
+
+def with_chunk(
+    method: BoundMethod, facts: Facts, arrays: ClientArrays, chunk: int
+) -> tuple[ClientArrays, Footprint]:
+    """The plan on the same devices, if at most `chunk` clients work side by side."""
+    known = Scales(np.array(arrays.statistics), arrays.target_scale)
+    arrays = dataclasses.replace(arrays, known=known)
+    return _plan_bytes(method, facts, arrays, min(chunk, arrays.axis.chunk))
 
 
 def state_shapes(method: BoundMethod, facts: Facts, arrays: ClientArrays) -> State:
@@ -142,6 +152,8 @@ def _plan_bytes(
         held = held._replace(resting=held.resting + gathered)
     axis = dataclasses.replace(axis, chunk=min(chunk or 1, local))
     arrays = dataclasses.replace(arrays, axis=axis)
+    if axis.lockstep:
+        held = round_bytes.of_round(method, facts, arrays, state)
     width = judges = side_by_side(method, axis)
     if (profile := arrays.profile(Subset.TRAIN)) and method.needs.trains:
         width = profile.widest(held.clients, width, method.clients_at_once < method.clients)
@@ -155,12 +167,12 @@ def _plan_bytes(
             "train.batch_size or the model's size; use more devices; or raise compute.memory."
         )
     images = model.chunk
-    if axis.lockstep:  # a power of two, so that seeds share their programs
-        each = trees.nbytes(model.example) + model.activation_bytes
-        fitting = min(room, _MOST_EVALUATED_BYTES) // judges
-        images = judges << (min(fitting, _FILLING_BYTES) // each >> 1).bit_length()
+    if axis.lockstep:  # in the room that training has left, which is enough to keep a card busy
+        spare = max(held.training, min(room, _LEAST_EVALUATED_BYTES) // judges)
+        fitting = min(spare, _MOST_EVALUATED_BYTES // judges) // model.forward_bytes
+        images = judges << (fitting >> 1).bit_length()  # a power of two, which seeds share
     arrays = dataclasses.replace(arrays, images=images)
-    judging = round_bytes.of_judging(method.needs, facts, arrays.chunk(judges))
+    judging = round_bytes.of_judging(method.needs, facts, arrays.chunk(judges), axis.mesh.size)
     device = held.peak(width, judges * judging)
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
     lists = facts.clients * RAM_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())

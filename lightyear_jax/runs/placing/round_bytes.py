@@ -11,7 +11,11 @@ from lightyear_jax.data.dataset import Subset
 from lightyear_jax.methods import Needs, State
 from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.needs import Facts
+from lightyear_jax.training import sample_space
 
+_MARGIN, _SMALL_ARRAYS = 1.1, 2**22
+_COUNTS = 13  # bytes a client: its splits' sizes, and whether it attacks
+_KERNEL_ROWS = 1024  # images that a scorer standardises once, for all neighbours
 _TAILORING = 4  # models a client: its consensus, a message on trial, the outcome and the best
 
 
@@ -24,6 +28,8 @@ class RoundBytes(NamedTuple):
       training: what it holds meanwhile.
       combining: all clients' results, and the copies that are made of them.
       clients: how many the device trains in a round.
+      in_place: whether the results take the place of the state before they are judged.
+      margin: a factor on all but what rests, for the gaps that a compiler leaves between arrays.
     """
 
     resting: int
@@ -31,12 +37,15 @@ class RoundBytes(NamedTuple):
     training: int
     combining: int
     clients: int
+    in_place: bool = False
+    margin: float = 1
 
     def peak(self, width: int, judging: int = 0) -> int:
         """With `width` clients training side by side, and `judging` bytes to judge the results."""
         results = self.clients * self.result
-        working = max(width * (self.training - self.result), judging)
-        return self.resting + max(results + working, self.combining)
+        training = results + width * (self.training - self.result)
+        judging += 0 if self.in_place else results
+        return self.resting + int(self.margin * max(training, judging, self.combining))
 
 
 def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State) -> RoundBytes:
@@ -44,37 +53,90 @@ def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: Sta
     count, weights = int(axis.mesh.size), trees.nbytes(facts.trainer.model.shapes)
     clients = axis.padded(method.clients_at_once) // count
     common = len(dataset.global_test) + facts.shared_validation
-    resting = (trees.nbytes(state.per_client) + arrays.nbytes) // count
+    resting = (trees.nbytes(state.per_client) + arrays.nbytes + _COUNTS * facts.clients) // count
     resting += trees.nbytes(state.shared) + common * dataset.row_bytes
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
-    is_staged = facts.uses("stages") or facts.uses("network") or facts.uses("poison")
-    each = method.needs.copies * (1.5 if is_staged else 1) + _TAILORING * facts.uses("tailoring")
+    each = method.needs.copies * (1.5 if _is_staged(facts) else 1)
+    each += _TAILORING * facts.uses("tailoring")
     combining = clients * kept + int(each * method.clients_at_once * weights / count)
     working = method.needs.work_bytes(facts)
-    working = max(working, _training(facts)) if method.needs.trains or not working else working
-    return RoundBytes(resting, kept + weights, working, combining, clients)
+    is_trained = method.needs.trains or not working
+    held = RoundBytes(resting, kept + weights, _training(facts) * is_trained, combining, clients)
+    if axis.lockstep:
+        held = _on_accelerator(held, method, facts, arrays, state)
+        working += held.result * is_trained
+    return held._replace(training=max(working, held.training))
 
 
-def of_judging(needs: Needs, facts: Facts, images: int) -> int:
+def _on_accelerator(
+    held: RoundBytes, method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State
+) -> RoundBytes:
+    """What a GPU's compiler does otherwise than the CPU's, as `make check-compile` shows."""
+    held = held._replace(resting=held.resting + _SMALL_ARRAYS, margin=_MARGIN)
+    if not held.training:
+        return held
+    result, combining, weights = held.result, held.combining, trees.nbytes(facts.model.shapes)
+    training = held.training + result  # with the weights again, in its kernels' layout
+    has_models = "params" in state.per_client.get("model", {})
+    if has_models and "optimizer" in state.per_client:
+        training -= _optimizer(facts)
+    profile, is_everyone = arrays.profile(Subset.TRAIN), method.clients_at_once == method.clients
+    is_one_stack = (
+        profile is not None and len(profile.on_device if is_everyone else profile.overall) == 1
+    )
+    is_one_stack &= arrays.axis.chunk >= held.clients
+    is_plain = is_one_stack and not _is_staged(facts)
+    is_dense_sgd = (
+        sample_space.is_exact(facts.trainer.options) and not facts.model.anatomy.convolves
+    )
+    if is_plain and has_models:  # it trains in place
+        training, combining, result = (
+            training - result,
+            combining - held.clients * (result - weights),
+            0,
+        )
+    elif is_plain and is_dense_sgd and method.needs.copies < 2:  # no gradient is ever stored
+        training -= 2 * weights
+    elif not is_one_stack or result > weights:  # each is copied out of its stack, and back
+        training, combining = training + result, combining + held.clients * result
+    if not (is_one_stack and is_everyone):
+        training += facts.capacities[Subset.TRAIN] * arrays.dataset.row_bytes
+    return held._replace(result=result, training=training, combining=combining, in_place=has_models)
+
+
+def of_judging(needs: Needs, facts: Facts, images: int, devices: int) -> int:
     """What judging one model on validation data holds, of which it takes `images` at once."""
     model, weights = facts.model, trees.nbytes(facts.model.shapes)
     if needs.links == "server" and needs.shared_validation:
-        most = None if model.on_cpu else images
+        most = None if model.on_cpu else model.differentiated(images)
         chunk = gradient_chunk(model.input_shape, facts.shared_validation, most)
-        return 2 * weights + chunk * model.activation_bytes
-    each = trees.nbytes(model.example) + model.activation_bytes // 4  # no gradient is taken
-    rows = min(images, int(facts.validation_sizes.mean()))
-    return weights + rows * each if needs.scores == "outputs" else 0
+        return (2 if model.on_cpu else 4) * weights + chunk * model.activation_bytes
+    if needs.scores != "outputs":
+        return 0
+    if model.on_cpu:
+        return weights + min(images, int(facts.validation_sizes.mean())) * model.forward_bytes
+    copies = needs.copies + (needs.copies - 1) * (devices > 1)  # others' models pass through
+    rows = int(facts.validation_sizes.max())
+    passes = min(images, rows) * model.forward_bytes
+    passes += min(rows, _KERNEL_ROWS) * trees.nbytes(model.example)
+    return int(copies * weights + max(passes, needs.work_bytes(facts)))
 
 
 def _training(facts: Facts) -> int:
     """About what one client's training holds while it runs."""
     trainer, model = facts.trainer, facts.model
-    optimizer = trees.nbytes(jax.eval_shape(trainer.new_optimizer, model.shapes))
     each = trees.nbytes(model.example) + model.activation_bytes
     activations = each * trainer.options.batch_size
     if trainer.after_first_layer:
         rows = facts.capacities[Subset.TRAIN]
-        activations += rows * (4 * rows + each)
-    return 2 * trees.nbytes(model.shapes) + optimizer + activations
+        activations = max(activations, rows * (4 * rows + each))
+    return 2 * trees.nbytes(model.shapes) + _optimizer(facts) + activations
+
+
+def _optimizer(facts: Facts) -> int:
+    return trees.nbytes(jax.eval_shape(facts.trainer.new_optimizer, facts.model.shapes))
+
+
+def _is_staged(facts: Facts) -> bool:
+    return facts.uses("stages") or facts.uses("network") or facts.uses("poison")

@@ -42,16 +42,22 @@ from lightyear_jax.training.trainer import Trainer
 class Experiment:
     loaded: LoadedConfig
     method: BoundMethod
+    facts: Facts
     arrays: ClientArrays
     attackers: Rows
     graph: tuple[Rows, Rows] | None
-    shared_validation: tuple[Rows, Rows, int] | None
+    shared_validation: tuple[Rows, Rows] | None
     pretrained: Tree
     footprint: Footprint
 
     @property
     def config(self) -> Config:
         return self.loaded.config
+
+    def with_chunk(self, chunk: int) -> "Experiment":
+        """With at most so many clients side by side, which changes only the rounding."""
+        arrays, footprint = placement.with_chunk(self.method, self.facts, self.arrays, chunk)
+        return replace(self, arrays=arrays, footprint=footprint)
 
     def federation(self) -> Federation:
         """Put the data on the devices."""
@@ -63,14 +69,15 @@ class Experiment:
             ghosts = [(0, 0), (0, axis.padded(clients) - clients), (0, 0)]
             by_client = NamedSharding(axis.mesh, PartitionSpec(None, AXIS))
             graph = Graph(*(place(np.pad(table, ghosts), by_client) for table in self.graph))
-        global_test = None
+        global_test, shared = None, self.shared_validation
         if len(test):
             global_test = arrays.shared(dataset.x[test], dataset.y[test], axis.chunk)
         return Federation(
             train=arrays.split(Subset.TRAIN),
             validation=arrays.split(Subset.VALIDATION),
             test=arrays.split(Subset.TEST),
-            shared_validation=self.shared_validation and arrays.shared(*self.shared_validation),
+            shared_validation=shared
+            and arrays.shared(*shared, placement.side_by_side(self.method, axis)),
             global_test=global_test,
             graph=graph,
             attackers=arrays.per_client(attacks),
@@ -186,9 +193,13 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         known=scales,
     )
     arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
-    read = shared and (*shared, placement.side_by_side(method, arrays.axis))
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
-    return Experiment(loaded, method, arrays, attackers, graph, read, weights, footprint)
+    experiment = Experiment(
+        loaded, method, facts, arrays, attackers, graph, shared, weights, footprint
+    )
+    if begun.get("chunk") and config.compute.chunk is None:
+        return experiment.with_chunk(begun["chunk"])
+    return experiment
 
 
 def create_model(config: Config, dataset: Dataset) -> Model:

@@ -16,7 +16,7 @@ from lightyear_jax.runs.placing import devices, watchdog
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.predicting.result import Result, load
 from lightyear_jax.runs.preparing.experiment import Experiment, prepare
-from lightyear_jax.runs.running import bursts, records, stopping
+from lightyear_jax.runs.running import bursts, records, stopping, tuning
 from lightyear_jax.runs.storing.checkpoints import Checkpoints
 from lightyear_jax.runs.storing.folder import Record, RunFolder
 from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
@@ -103,6 +103,9 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
 
 class _Run:
     def __init__(self, experiment: Experiment, folder: RunFolder | None) -> None:
+        is_new = folder is None or folder.description is None
+        chunk = tuning.fastest_chunk(experiment) if is_new else None
+        experiment = experiment.with_chunk(chunk) if chunk else experiment
         self.experiment, self.config = experiment, experiment.config
         seed, deterministic = self.config.run.seed, self.config.compute.deterministic
         self.programs = Programs(experiment.method, experiment.federation(), seed, deterministic)
@@ -112,7 +115,7 @@ class _Run:
         self.state = restored or self.programs.init()
         self.saved_round = int(self.state.round)
         self.metrics = folder.metrics[: self.saved_round] if folder else []
-        self.description = records.description(experiment)
+        self.description = records.description(experiment) | ({"chunk": chunk} if chunk else {})
         self.last_seconds: float | None = None
         self.step = self.programs.stepper(self.state)
         if folder:
