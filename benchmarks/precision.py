@@ -20,7 +20,7 @@ _CNN = {
     "attack": {"name": "dynamic", "clients": 4},
 }
 _KERNELS = {
-    "data": {"clients": 30, "partition": "dirichlet_overlap", "alpha": 0.1},
+    "data": {"clients": 20, "partition": "dirichlet_overlap", "alpha": 0.1},
     "data.samples_per_client": 100,
     "data.split": [1, 0, 0],
     "model.hidden": 100,
@@ -34,23 +34,30 @@ CASES = {
     "NTK-DFL": _KERNELS,
     "NTK-DFL, squared": _KERNELS | {"method.loss": "squared"},
 }
-_ACCELERATOR = {"compute.path": "accelerator", "compute.chunk": 1}
+_FULL, _ACCELERATOR = (
+    {"compute.matmul": "full"},
+    {"compute.path": "accelerator", "compute.chunk": 1},
+)
 WAYS = {
-    "full": _ACCELERATOR | {"compute.matmul": "full"},
-    "auto": _ACCELERATOR,
-    "bfloat16": _ACCELERATOR | {"compute.matmul": "bfloat16"},
-    "the CPU's path": {"compute.matmul": "full"},
+    "Full": (_FULL, None),
+    "TF32": ({}, 10),
+    "bfloat16": ({}, 7),
+    "Full, an accelerator's solver": (_FULL | _ACCELERATOR, None),
+    "TF32, an accelerator's solver": (_ACCELERATOR, 10),
 }
+"""Each one's settings, and the bits of its factors."""
 
 
 class Run:
-    def __init__(self, settings: dict[str, Any], seed: int) -> None:
+    def __init__(self, name: str, way: str, seed: int) -> None:
+        settings, bits = CASES[name] | WAYS[way][0], WAYS[way][1]
         config = parsing.load(settings | {"seed": seed, "rounds": ROUNDS, "compute.devices": 1})
         self._experiment = prepare(loading.load(config))
         self._programs = Programs(self._experiment.method, self._experiment.federation(), seed)
         method, federation = self._programs.method, self._programs.federation
         self.state, key = self._programs.init(), jax.random.key(seed)
-        step = on_tensor_cores(method.step, key, self.state, federation)
+        arguments = (key, self.state, federation)
+        step = on_tensor_cores(method.step, *arguments, bits=bits) if bits else jax.jit(method.step)
         self.step = lambda state: step(key, state, federation)
 
     def accuracy(self) -> float:
@@ -67,15 +74,14 @@ def same_choices(found: dict[str, Any], exact: dict[str, Any]) -> float:
 
 
 def rows(name: str) -> list[list[str]]:
-    """Each way runs by itself for its accuracy. For its choices it takes `full`'s state."""
-    is_kernel = name.startswith("NTK")  # whose products are never narrower than TF32
-    ways = [way for way in WAYS if way != ("bfloat16" if is_kernel else "the CPU's path")]
+    """Each way runs by itself for its accuracy, and from the full one's state for its choices."""
+    ways = ["Full", *(way for way in list(WAYS)[1:] if ("solver" in way) == ("NTK" in name))]
     accuracies, choices = ({way: [] for way in ways} for _ in range(2))
     for seed in SEEDS:
-        runs = {way: Run(CASES[name] | WAYS[way], seed) for way in ways}
+        runs = {way: Run(name, way, seed) for way in ways}
         for _ in range(ROUNDS):
-            before = runs["full"].state
-            runs["full"].state, exact = runs["full"].step(before)
+            before = runs["Full"].state
+            runs["Full"].state, exact = runs["Full"].step(before)
             for way in ways[1:]:
                 choices[way].append(same_choices(runs[way].step(before)[1], exact))
                 runs[way].state, _ = runs[way].step(runs[way].state)

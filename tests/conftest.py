@@ -112,6 +112,12 @@ def torch_python():
 
 
 @pytest.fixture
+def gpu_compiler():
+    if not (ROOT / ".venv-compiler" / "installed").exists():
+        pytest.skip("`make test-slow` installs XLA's GPU compiler")
+
+
+@pytest.fixture
 def full_fashion_mnist():
     if not ready_made.DEBIAN.is_dir():
         pytest.skip("Debian's dataset-fashion-mnist is not installed")

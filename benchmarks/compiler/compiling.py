@@ -42,7 +42,7 @@ def small_rounds(settings: list[dict[str, Any]], cards: int) -> Figures:
         return {"rounds": [_of_experiment(prepare(loading.load(one))) for one in configs]}
 
 
-def empirical_ntk(cards: int, keep: str | None) -> Figures:
+def empirical_ntk(matmul: Any, cards: int, keep: str | None) -> Figures:
     """Of NTK-DFL's MLP."""
     model, devices = MLP(10, 100), card.cards(cards)
     x = jax.ShapeDtypeStruct((KERNEL_SIDE, 28, 28, 1), np.float32)
@@ -50,7 +50,8 @@ def empirical_ntk(cards: int, keep: str | None) -> Figures:
     arguments = _placed(everywhere, (jax.eval_shape(model.init, jax.random.key(0), x), x))
 
     def kernel(variables: Any, x: Any) -> Any:
-        return kernels.empirical_ntk(model, variables, x, devices=devices if cards > 1 else None)
+        among = devices if cards > 1 else None
+        return kernels.empirical_ntk(model, variables, x, devices=among, matmul=matmul)
 
     started = time.process_time()
     with mock.patch("jax.default_backend", return_value="gpu"):
@@ -96,7 +97,7 @@ def _of_experiment(experiment: Experiment, keep: str | None = None) -> Figures:
     started = time.process_time()
     compiled = programs.compiled_step(state)
     figures = _figures(compiled, (state, programs.federation), started, keep, _runs(experiment))
-    return figures | {"plan": experiment.footprint.device, "chunk": axis.chunk}
+    return figures | {"plan": experiment.footprint.device}
 
 
 def _placed(sharding: Any, tree: Any) -> Any:

@@ -9,8 +9,8 @@ from benchmarks.compiler.hlo import Launch
 from benchmarks.compiler.rounds import ROUNDS
 from benchmarks.harness import Figures, measure
 
-KERNEL = "empirical_ntk"
-NAMES = [*ROUNDS, KERNEL]
+KERNELS = {"empirical_ntk": "full", "empirical_ntk, TF32": "tf32"}
+NAMES = [*ROUNDS, *KERNELS]
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Cost:
     @classmethod
     def of(cls, name: str, cards: int = 1, keep: Any = None, **changes: Any) -> "Cost":
         """`keep` is a file for the program's text, and `changes` are config keys."""
-        call = ("empirical_ntk", cards) if name == KERNEL else ("paper_round", name, cards, changes)
-        return cls(_compiling(*call, keep))
+        if name in KERNELS:
+            return cls(_compiling("empirical_ntk", KERNELS[name], cards, keep))
+        return cls(_compiling("paper_round", name, cards, changes, keep))
 
     @classmethod
     def of_configs(cls, settings: list[dict[str, Any]], cards: int = 1) -> list["Cost"]:

@@ -1,7 +1,7 @@
 """What neighbours sent: read one model at a time on a CPU, and all at once in lockstep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -43,18 +43,23 @@ class Exchange:
     Attributes:
       sent: a stack of float trees, one from each client.
       neighbours, mask: [clients, degree] ids, and which slots are real.
+      senders: how many of the stack's rows are no padding, if that is known.
     """
 
     axis: ClientAxis
     sent: Tree
     neighbours: Array
     mask: Array
+    senders: int | None = field(default=None, kw_only=True)
 
     @staticmethod
-    def on(axis: ClientAxis, sent: Tree, neighbours: Array, mask: Array) -> "Exchange":
+    def on(
+        axis: ClientAxis, sent: Tree, neighbours: Array, mask: Array, senders: int | None = None
+    ) -> "Exchange":
         if axis.gathers:  # once, and outside any loop
             sent = lax.with_sharding_constraint(sent, axis.replicated)
-        return (_BatchedExchange if axis.lockstep else Exchange)(axis, sent, neighbours, mask)
+        kind = _BatchedExchange if axis.lockstep else Exchange
+        return kind(axis, sent, neighbours, mask, senders=senders)
 
     def among(self, slots: Array) -> "Exchange":
         """With nothing in the other slots."""
@@ -108,14 +113,13 @@ class Exchange:
 class _BatchedExchange(Exchange):
     def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
         """On a dense graph all clients score one sender at a time, which is one large batch."""
-        axis, (clients, degree) = self.axis, self.mask.shape
+        axis, clients, degree = self.axis, self.senders or len(self.mask), self.mask.shape[1]
 
         def of_client(samples: Samples, own: Tree, ids: Array, block: Tree) -> Array:
             score = scorer(samples, own)
             if 2 * degree >= clients:
-                scores = lax.map(lambda j: score(axis.broadcast(block, j)), jnp.arange(clients))[
-                    ids
-                ]
+                everyone = jnp.arange(clients)
+                scores = lax.map(lambda j: score(axis.broadcast(block, j)), everyone)[ids]
             else:
                 scores = lax.map(lambda j: score(axis.fetch(trees.take, block, j)), ids)
             return jnp.asarray(scores, jnp.float32)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lightyear_jax.compute.accelerator import for_accelerator
 from tests.compute.oracles import assert_all_close, normal, with_gradients
 from tests.compute.test_convolutions import convolution, layers
-from tests.compute.test_rewrite import NESTINGS, W, X
+from tests.compute.test_rewrite import W, X
 
 CLIENTS = 3
 
@@ -54,6 +54,10 @@ def test_channels_first_and_second_derivatives(side):
     assert_all_close(curvature(for_accelerator(fn)), curvature(fn), 1e-4)
 
 
+def scanned(fn):
+    return lambda x, w: jax.lax.scan(lambda x, w: (fn(x, w), None), x, jnp.stack([w, -w]))[0]
+
+
 def lowered_convolutions(fn, x, w):
     """Of the clients' filter gradients: each one's groups of batches, and of features."""
     gradients = jax.jit(jax.vmap(jax.grad(lambda w, x: (fn(x, w) ** 2).sum())))
@@ -64,11 +68,16 @@ def lowered_convolutions(fn, x, w):
     return {tuple(map(int, pair)) for pair in counts}
 
 
-@pytest.mark.parametrize("name", NESTINGS)
-def test_filter_gradients_take_the_form_that_cudnn_knows(name):
-    groups = 2 * CLIENTS  # the layer has two of its own
-    assert (groups, 1) not in lowered_convolutions(NESTINGS[name], X, W)
-    assert (groups, 1) in lowered_convolutions(for_accelerator(NESTINGS[name]), X, W)
+@pytest.mark.parametrize("nest", [lambda fn: fn, jax.jit, jax.checkpoint, scanned])
+def test_filter_gradients_take_the_form_that_cudnn_knows(nest):
+    fn, w = nest(convolution()), normal(3, 3, 8, 8)
+    assert (CLIENTS, 1) not in lowered_convolutions(fn, X, w)
+    assert (CLIENTS, 1) in lowered_convolutions(for_accelerator(fn), X, w)
+
+
+def test_on_small_maps_a_filters_gradient_is_a_product():
+    found = lowered_convolutions(for_accelerator(convolution()), X[:, :3], normal(3, 3, 8, 8))
+    assert found == {(1, CLIENTS)}
 
 
 def test_taps_that_only_meet_padding_cost_nothing():

@@ -143,17 +143,17 @@ def test_clients_that_take_turns_share_one_loop(partition, is_data):
     assert bool(named(jaxpr, "while")) == is_data
 
 
-def test_evaluation_takes_as_many_images_as_fit():
-    def trips(memory):
-        method, federation = build({"compute.devices": 1, "compute.memory": memory} | LOCKSTEP)
+def test_evaluation_takes_the_room_that_training_leaves():
+    def trips(model):
+        method, federation = build({"compute.devices": 1, "model.name": model} | LOCKSTEP)
         state = jax.eval_shape(method.init, KEY, federation)
         scores = jax.make_jaxpr(evaluation._scores, static_argnums=(0, 1))
         jaxpr = scores(("accuracy",), False, method, state, federation).jaxpr
         assert not named(jaxpr, "while")
         return max(trips for _, trips in equations(jaxpr))
 
-    assert trips(8) == 1
-    assert trips(0.07) > 1
+    assert trips("mlp") == 1
+    assert trips("cnn") > 1
 
 
 @pytest.mark.end_to_end

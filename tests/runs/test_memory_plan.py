@@ -1,4 +1,4 @@
-"""The plan of a device's memory, against the compiler's analysis of the round."""
+"""The plan of a device's memory, against the CPU's compiler. `test_compiler` has a GPU's."""
 
 import pytest
 
@@ -23,7 +23,6 @@ QUICK = {("lightyear", "mlp"), ("fedvg", "cnn"), ("ntk_dfl", "mlp")}
 
 
 @pytest.mark.end_to_end
-@pytest.mark.parametrize("path", ["cpu", "accelerator"])
 @pytest.mark.parametrize(
     ("method", "model"),
     [
@@ -32,8 +31,8 @@ QUICK = {("lightyear", "mlp"), ("fedvg", "cnn"), ("ntk_dfl", "mlp")}
         for model in ("mlp", "cnn")
     ],
 )
-def test_the_plan_is_within_half_again(method, model, path):
+def test_the_plan_is_within_half_again(method, model):
     settings = {"method.name": method, "model.name": model, "data.partition": "iid"}
-    settings |= {"compute.path": path, "compute.devices": 1, "compute.memory": 16}
+    settings |= {"compute.path": "cpu", "compute.devices": 1, "compute.memory": 16}
     experiment = prepare(loading.load(parsing.load(settings | FAMILIES[method])))
     assert 1 / 1.5 <= experiment.footprint.device / held_bytes(experiment) <= 1.5

@@ -74,7 +74,8 @@ class PeerRound(Round):
 
         def listen() -> Inbox:
             links, axis = self.links(messages.present), self.federation.axis
-            exchange = Exchange.on(axis, messages.models, links.neighbours, links.offered)
+            ends = (links.neighbours, links.offered, self.federation.clients)
+            exchange = Exchange.on(axis, messages.models, *ends)
             own = self._encoded(trees.floats(self.needs.sent(model)), model)
             offers = Inbox(self, links, exchange, own, trained.start, model, messages.sizes, step)
             return offers.over(self._delivered(links, request(offers)) if request else links)

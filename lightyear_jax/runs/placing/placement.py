@@ -27,7 +27,7 @@ from lightyear_jax.methods.rounds.needs import Facts
 from lightyear_jax.runs.placing import devices, round_bytes
 
 _RUNTIME_BYTES = 550_000_000  # Python, JAX and the compiler
-_LEAST_EVALUATED_BYTES = 2**26
+_LEAST_EVALUATED_BYTES = 2**24
 _MOST_EVALUATED_BYTES = 2**32  # more would overflow 32-bit indices
 _MOST_COPIED_CLIENTS = 100_000
 _MOST_GATHERED_BYTES = 2**26  # copying more slows a round on a sparse graph

@@ -111,7 +111,7 @@ def of_judging(needs: Needs, facts: Facts, images: int, devices: int) -> int:
     if needs.links == "server" and needs.shared_validation:
         most = None if model.on_cpu else model.differentiated(images)
         chunk = gradient_chunk(model.input_shape, facts.shared_validation, most)
-        return (2 if model.on_cpu else 4) * weights + chunk * model.activation_bytes
+        return (2 if model.on_cpu else 3) * weights + chunk * model.activation_bytes
     if needs.scores != "outputs":
         return 0
     if model.on_cpu:
