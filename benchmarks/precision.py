@@ -42,8 +42,8 @@ WAYS = {
     "Full": (_FULL, None),
     "TF32": ({}, 10),
     "bfloat16": ({}, 7),
-    "Full, an accelerator's solver": (_FULL | _ACCELERATOR, None),
-    "TF32, an accelerator's solver": (_ACCELERATOR, 10),
+    "Full, the accelerator's path": (_FULL | _ACCELERATOR, None),
+    "TF32, the accelerator's path": (_ACCELERATOR, 10),
 }
 """Each one's settings, and the bits of its factors."""
 
@@ -75,7 +75,7 @@ def same_choices(found: dict[str, Any], exact: dict[str, Any]) -> float:
 
 def rows(name: str) -> list[list[str]]:
     """Each way runs by itself for its accuracy, and from the full one's state for its choices."""
-    ways = ["Full", *(way for way in list(WAYS)[1:] if ("solver" in way) == ("NTK" in name))]
+    ways = ["Full", *(way for way in list(WAYS)[1:] if ("path" in way) == ("NTK" in name))]
     accuracies, choices = ({way: [] for way in ways} for _ in range(2))
     for seed in SEEDS:
         runs = {way: Run(name, way, seed) for way in ways}

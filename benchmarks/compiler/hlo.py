@@ -137,8 +137,6 @@ class Program:
             nbytes = step.array.nbytes + sum(one.nbytes for one in step.operands)
             kind, flops, unit = _library_call(step)
             yield Launch(kind, times, step.place, nbytes, flops, unit)
-            if "syevd" in kind:  # cuSOLVER takes the matrices in turn, and steers from the host
-                yield Launch("wait", times * math.prod(step.array.shape[:-2]), step.place)
             return
         body = self._computations[step.attribute(r"calls=%([^\s,]+)")] or [step]
         dots = [one for one in self._within(body) if one.opcode == "dot"]

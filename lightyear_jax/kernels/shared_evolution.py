@@ -32,7 +32,7 @@ class Evolution(Options):
     )
     loss: evolution.Loss = option("cross_entropy", "the loss that the outputs descend")
     solver: evolution.Solver = option(
-        "auto", "chebyshev; for squared loss also expm, or eigh, which is auto on a CPU"
+        "auto", "chebyshev; or for squared loss eigh, which is auto, or expm"
     )
     tolerance: float = option(
         evolution.TOLERANCE, "relative error of a chebyshev step", ge=1e-6, lt=1
@@ -77,15 +77,13 @@ class Evolution(Options):
         """
 
         precision = "highest" if model.precision == "highest" else "tensorfloat32"
-        # cuSOLVER's `eigh` takes the clients in turn, and `expm` needs many products of kernels.
-        solver = "chebyshev" if self.solver == "auto" and not model.on_cpu else self.solver
 
         def tangent(network: Network, params: Tree, x: Array) -> evolution.Tangent:
             if self.codec is None:
                 return evolution.exact_tangent(network, params, x, self.backend, precision)
             return self.codec.tangent(network, params, x, senders, foreign, most)
 
-        settings = (lr, self.steps, self.loss, solver, self.tolerance)
+        settings = (lr, self.steps, self.loss, self.solver, self.tolerance)
         variables, info = evolution.evolve_along(
             tangent, model, variables, x, y, senders >= 0, *settings, precision=precision
         )

@@ -13,7 +13,7 @@ from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.needs import Facts
 from lightyear_jax.training import sample_space
 
-_MARGIN, _SMALL_ARRAYS = 1.1, 2**22
+_LEAST_GAPS = 5 * 2**20
 _COUNTS = 13  # bytes a client: its splits' sizes, and whether it attacks
 _KERNEL_ROWS = 1024  # images that a scorer standardises once, for all neighbours
 _TAILORING = 4  # models a client: its consensus, a message on trial, the outcome and the best
@@ -29,7 +29,7 @@ class RoundBytes(NamedTuple):
       combining: all clients' results, and the copies that are made of them.
       clients: how many the device trains in a round.
       in_place: whether the results take the place of the state before they are judged.
-      margin: a factor on all but what rests, for the gaps that a compiler leaves between arrays.
+      has_gaps: whether to allow for those that a GPU's compiler leaves between arrays.
     """
 
     resting: int
@@ -38,14 +38,15 @@ class RoundBytes(NamedTuple):
     combining: int
     clients: int
     in_place: bool = False
-    margin: float = 1
+    has_gaps: bool = False
 
     def peak(self, width: int, judging: int = 0) -> int:
         """With `width` clients training side by side, and `judging` bytes to judge the results."""
         results = self.clients * self.result
         training = results + width * (self.training - self.result)
         judging += 0 if self.in_place else results
-        return self.resting + int(self.margin * max(training, judging, self.combining))
+        working = max(training, judging, self.combining)
+        return self.resting + working + self.has_gaps * max(working // 10, _LEAST_GAPS)
 
 
 def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State) -> RoundBytes:
@@ -73,7 +74,7 @@ def _on_accelerator(
     held: RoundBytes, method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State
 ) -> RoundBytes:
     """What a GPU's compiler does otherwise than the CPU's, as `make check-compile` shows."""
-    held = held._replace(resting=held.resting + _SMALL_ARRAYS, margin=_MARGIN)
+    held = held._replace(has_gaps=True)
     if not held.training:
         return held
     result, combining, weights = held.result, held.combining, trees.nbytes(facts.model.shapes)
