@@ -30,7 +30,7 @@ _KERNELS = {
 CASES = {
     "LIGHTYEAR": _CNN | {"method.name": "lightyear", "method.tau": 0.9},
     "The guard": _CNN | {"method.name": "lightyear_guarded"},
-    "FedVG": _CNN | {"method.name": "fedvg"},
+    "FedVG": _CNN | {"method.name": "fedvg", "attack": {}},
     "NTK-DFL": _KERNELS,
     "NTK-DFL, squared": _KERNELS | {"method.loss": "squared"},
 }

@@ -23,6 +23,7 @@ CASES = {
     "fedvg": SGD | {"method.norm": "l2"},
     "median": SGD | {"attack.name": "sign_flip", "attack.clients": 1},
     "lightyear": SGD,
+    "afa": SGD,
     "gradient_tracking": SGD | {"compute.devices": 2},
 }
 
