@@ -40,11 +40,12 @@ def by_rows(
         own = lax.axis_index("rows")
         if x2 is not None:
             return between(params, blocks[own], x2)
-        tiles = {0: between(params, blocks[own], None)}
-        hops = range(1, count // 2 + 1)
-        ahead = lax.map(
-            lambda n: between(params, blocks[own], blocks[(own + n) % count]), np.array(hops, int)
-        )
+
+        def with_later(hop: Array) -> Array:
+            return between(params, blocks[own], blocks[(own + hop) % count])
+
+        tiles, hops = {0: between(params, blocks[own], None)}, range(1, count // 2 + 1)
+        ahead = lax.map(with_later, np.array(hops, int))
         for hop, tile in zip(hops, ahead, strict=True):
             tiles[hop] = tile
             if 2 * hop < count:  # of two opposite devices, each has computed its own

@@ -73,7 +73,7 @@ def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: Sta
 def _on_accelerator(
     held: RoundBytes, method: BoundMethod, facts: Facts, arrays: ClientArrays, state: State
 ) -> RoundBytes:
-    """What a GPU's compiler does otherwise than the CPU's, as `make check-compile` shows."""
+    """Where a GPU's compiler differs from the CPU's, as `make check-compile` shows."""
     held = held._replace(has_gaps=True)
     if not held.training:
         return held
@@ -83,21 +83,15 @@ def _on_accelerator(
     if has_models and "optimizer" in state.per_client:
         training -= _optimizer(facts)
     profile, is_everyone = arrays.profile(Subset.TRAIN), method.clients_at_once == method.clients
-    is_one_stack = (
-        profile is not None and len(profile.on_device if is_everyone else profile.overall) == 1
-    )
-    is_one_stack &= arrays.axis.chunk >= held.clients
+    groups = (profile.on_device if is_everyone else profile.overall) if profile else ()
+    is_one_stack = len(groups) == 1 and arrays.axis.chunk >= held.clients
     is_plain = is_one_stack and not _is_staged(facts)
-    is_dense_sgd = (
-        sample_space.is_exact(facts.trainer.options) and not facts.model.anatomy.convolves
-    )
+    is_dense = not facts.model.anatomy.convolves
+    is_lean = is_dense and sample_space.is_exact(facts.trainer.options) and method.needs.copies < 2
     if is_plain and has_models:  # it trains in place
-        training, combining, result = (
-            training - result,
-            combining - held.clients * (result - weights),
-            0,
-        )
-    elif is_plain and is_dense_sgd and method.needs.copies < 2:  # no gradient is ever stored
+        combining -= held.clients * (result - weights)
+        training, result = training - result, 0
+    elif is_plain and is_lean:  # each step goes straight into the weights
         training -= 2 * weights
     elif not is_one_stack or result > weights:  # each is copied out of its stack, and back
         training, combining = training + result, combining + held.clients * result

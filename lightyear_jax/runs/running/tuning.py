@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from lightyear_jax.compute.rows import even_chunk
+from lightyear_jax.data.dataset import Subset
 from lightyear_jax.runs.placing import devices, placement
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.preparing.experiment import Experiment
@@ -36,9 +37,20 @@ def fastest_chunk(experiment: Experiment) -> int | None:
         return None
     shape = (model, type(method.algorithm), config.train.batch_size, method.clients, widest, axis)
     if shape not in _found:
-        chunks = dict.fromkeys([widest, even_chunk(widest, round(widest**0.5)), 1])
-        _found[shape] = min(chunks, key=functools.partial(_ticks, experiment))
+        _found[shape] = min(
+            _candidates(experiment, widest), key=functools.partial(_ticks, experiment)
+        )
     return _found[shape]
+
+
+def _candidates(experiment: Experiment, widest: int) -> list[int]:
+    """All that fit, a few, and one. Each is compiled, so a few must be fewer than train anyway."""
+    method, profile = experiment.method, experiment.arrays.profile(Subset.TRAIN)
+    clients = -(-method.clients_at_once // experiment.arrays.axis.mesh.size)
+    is_cohort = method.clients_at_once < method.clients
+    trained = profile.widest(clients, widest, is_cohort) if profile else widest
+    few = even_chunk(widest, round(widest**0.5))
+    return [widest, few, 1] if 1 < few < trained else [widest, 1]
 
 
 def _ticks(experiment: Experiment, chunk: int) -> int:
