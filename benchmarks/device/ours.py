@@ -27,6 +27,8 @@ def device() -> Figures:
 def result(folder: str, path: str, index: int) -> Figures:
     """Save every client's model after a small case's first round, and the one before it."""
     settings = list(CASES.values())[index].sized(True)
+    if settings["method.name"].startswith("ntk"):  # the paths solve by other steps
+        settings |= {"method.tolerance": 1e-4, "method.steps": [400]}  # two t might tie
     programs = _programs(settings | {"compute.path": path, "compute.matmul": "full"})
     state = programs.init()
     before = _models(programs, state, "before")

@@ -36,8 +36,12 @@ def test_a_peer_round_with_dropout_batch_norm_and_attackers(compute):
 @pytest.mark.parametrize(
     "settings",
     [
-        SGD | {"method.name": "fedvg", "method.clients_per_round": 3, "compute.memory": 0.0004},
-        {"method.name": "ntk_dfl", "topology.name": "line", "method.batches": 4},
+        SGD | {"method.name": "fedvg", "method.clients_per_round": 3, "compute.chunk": 2},
+        {"method.name": "ntk_dfl", "topology.name": "line", "method.batches": 4}
+        | {
+            "method.steps": [100],
+            "method.tolerance": 1e-5,
+        },  # a near tie of two t may go either way
     ],
     ids=["fedvg", "ntk_dfl"],
 )
@@ -48,11 +52,11 @@ def test_the_accelerator_path_matches(settings):
 
 def test_a_memory_budget_sets_the_chunk():
     def chunk(memory):
-        settings = {"compute.path": "accelerator", "compute.memory": memory}
+        settings = {"compute.path": "accelerator", "compute.memory": memory, "model.hidden": 4096}
         return build(TINY | settings, data=small_images())[1].axis.chunk
 
     assert chunk(None) == 5
-    assert 1 < chunk(0.0004) < 5
+    assert 1 < chunk(0.06) < 5
 
 
 def lowered(method, federation, platform):

@@ -146,16 +146,17 @@ def test_clients_that_take_turns_share_one_loop(partition, is_data):
 
 
 def test_evaluation_takes_the_room_that_training_leaves():
-    def trips(model):
-        method, federation = build({"compute.devices": 1, "model.name": model} | LOCKSTEP)
+    def trips(batch_size):
+        settings = {"model.name": "cnn", "model.hidden": 8, "train.batch_size": batch_size}
+        method, federation = build({"compute.devices": 1} | settings | LOCKSTEP)
         state = jax.eval_shape(method.init, KEY, federation)
         scores = jax.make_jaxpr(evaluation._scores, static_argnums=(0, 1))
         jaxpr = scores(("accuracy",), False, method, state, federation).jaxpr
         assert not named(jaxpr, "while")
         return max(trips for _, trips in equations(jaxpr))
 
-    assert trips("mlp") == 1
-    assert trips("cnn") > 1
+    assert trips(256) == 1
+    assert trips(4) > 1
 
 
 @pytest.mark.end_to_end

@@ -114,8 +114,11 @@ def _is_stack(var):
 def test_frozen_layers_are_not_differentiated():
     def products(**settings):
         settings |= {"method.name": "fedavg", "compute.path": "accelerator"}
-        traced = programs.traced(*built(DEEP | settings))
-        return len(programs.named(traced, "conv_general_dilated"))
+        method, federation = built(DEEP | settings)
+        key = jax.random.key(0)
+        state = jax.eval_shape(method.init, key, federation)
+        lowered = jax.jit(method.step).lower(key, state, federation)
+        return lowered.as_text().count("stablehlo.convolution")
 
     assert (products(), products(**{"model.frozen": "Conv_0"})) == (2, 1)
 
