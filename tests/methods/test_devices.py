@@ -56,7 +56,7 @@ def test_a_memory_budget_sets_the_chunk():
         return build(TINY | settings, data=small_images())[1].axis.chunk
 
     assert chunk(None) == 5
-    assert 1 < chunk(0.06) < 5
+    assert 1 < chunk(0.1) < 5
 
 
 def lowered(method, federation, platform):

@@ -50,6 +50,8 @@ QUICK = ["dfedavg", "lightyear_guarded", "afa", "fedvg"]
 @pytest.mark.parametrize("name", slow_but(QUICK, sorted(METHODS.keys() - {"ntk_dfl", "ntk_fl"})))
 def test_no_loop_has_a_length_that_is_data(name, devices):
     settings = SKEWED | POISONED | {"method.name": name, "compute.devices": devices}
+    if name in ("krum", "multi_krum", "bulyan"):  # five clients are too few for two attackers
+        settings["method.f"] = 0
     jaxpr = traced(*built(settings, model=NormalisedCNN))
     assert named(jaxpr, "multilinear")
     decisions = named(jaxpr, "while") + named(jaxpr, "regularized_incomplete_beta")
