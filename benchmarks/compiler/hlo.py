@@ -227,9 +227,9 @@ def _convolution(step: Instruction, name: str) -> tuple[str, float, str]:
     axes = re.split("_|->", step.attribute(r"dim_labels=([^\s,]+)"))
     groups = int(step.attribute(r"feature_group_count=(\d+)") or 1)
     inputs, outputs = (filters.shape[axes[1].index(axis)] for axis in "io")
-    if kind == "forward" and "stride=" not in step.attributes:
+    if kind == "forward" and "stride=" not in step.attributes and inputs > 1:
         image, window, result = map(_sides, axes, (first, filters, output))
-        # A filter's gradient in disguise slides a whole map, and its result has a filter's size.
+        # A filter's gradient in disguise slides a batch of whole maps, and gives a small result.
         if image != result and math.prod(window) > max(math.prod(result), 9):
             kind = "map-sized forward"
     is_narrow = groups > 1 and min(inputs, outputs // groups) < _LEAST_TENSOR_WIDTH
