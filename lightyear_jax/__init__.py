@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from lightyear_jax.core.errors import InputError
     from lightyear_jax.runs.predicting.result import load
     from lightyear_jax.runs.preparing.experiment import build
+    from lightyear_jax.runs.preparing.extracting import features
     from lightyear_jax.runs.running.runner import run
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "build", "load", "run"]
+__all__ = ["InputError", "build", "features", "load", "run"]
 
 _HOMES = {
     "InputError": "core.errors",
     "build": "runs.preparing.experiment",
+    "features": "runs.preparing.extracting",
     "load": "runs.predicting.result",
     "run": "runs.running.runner",
 }

@@ -92,11 +92,11 @@ def test_ntk_dfl_holds_little_beside_its_kernels():
 
 
 @with_the_compiler
-def test_no_method_waits_for_the_host_but_the_kernel_solver():
+def test_no_method_waits_for_the_host_but_those_that_solve():
     fitting = {"fedbn": {"model.name": "cnn", "model.batch_norm": True}}
     costs = Cost.of_configs([{"method.name": name} | fitting.get(name, {}) for name in METHODS])
     waits = {name: cost.waits for name, cost in zip(METHODS, costs, strict=True) if cost.waits}
-    assert waits == {"ntk_dfl": 1, "ntk_fl": 1}
+    assert waits == {"ntk_dfl": 1, "ntk_fl": 1, "fed3r": 1}
 
 
 @with_the_compiler

@@ -1,5 +1,6 @@
 """Reading and rerunning a function's traced program, so that any model can be inspected."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ ELEMENTWISE = {
     *("tanh", "logistic", "exp", "erf", "erfc"),
 }
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
-_CALLS = {"jit", "pjit", "remat", "remat2", "checkpoint", "closed_call"}
+_PLAIN_CALLS = {"jit", "pjit", "closed_call"}
+_CALLS = {*_PLAIN_CALLS, "remat", "remat2", "checkpoint"}
 _NESTING = {*_CALLS, "scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"}
 _PROGRAMS = (core.Jaxpr, core.ClosedJaxpr)
 
@@ -77,10 +79,10 @@ def trace(fn: Callable[..., Tree], *args: Tree) -> Program:
     return Program(closed.jaxpr, closed.consts, result)
 
 
-def trace_flat(fn: Callable[..., Tree], *args: Tree) -> Program:
+def trace_flat(fn: Callable[..., Tree], *args: Tree, keeps_remat: bool = False) -> Program:
     """Like `trace`, with nested `jit` and `remat` calls spelled out."""
-    nested = trace(fn, *args)
-    return trace(lambda *args: nested.run(inside_calls(bind), *args), *args)
+    nested, handle = trace(fn, *args), inside_calls(bind, _PLAIN_CALLS if keeps_remat else _CALLS)
+    return trace(lambda *args: nested.run(handle, *args), *args)
 
 
 def bind(eqn: Any, operands: list[Any]) -> Sequence[Any]:
@@ -90,11 +92,11 @@ def bind(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def inside_calls(handle: Handler) -> Handler:
+def inside_calls(handle: Handler, calls: Container[str] = _CALLS) -> Handler:
     """`handle`, applied within nested calls too."""
 
     def nested(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        if eqn.primitive.name not in _CALLS:
+        if eqn.primitive.name not in calls:
             return handle(eqn, operands)
         inner = eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
         consts = getattr(inner, "consts", ())
@@ -127,6 +129,32 @@ def with_inner_handler(eqn: Any, new_handler: Callable[[Any], Handler]) -> Any:
         return closed if isinstance(value, core.ClosedJaxpr) else closed.jaxpr
 
     return eqn.replace(params={name: retraced(value) for name, value in eqn.params.items()})
+
+
+def leading_to(
+    results: Sequence[Any], eqns: Sequence[Any], known: Container[Any] = ()
+) -> list[Any]:
+    """The equations that `results` need, where the variables `known` are given."""
+    wanted, needed = set(variables_in(results)), []
+    for eqn in reversed(eqns):
+        if any(var in wanted and var not in known for var in eqn.outvars):
+            wanted.update(variables_in(eqn.invars))
+            needed.append(eqn)
+    return needed[::-1]
+
+
+def multiplications(eqns: Sequence[Any]) -> int:
+    """In products and convolutions. A loop of unknown length counts once."""
+
+    def of(eqn: Any) -> int:
+        if eqn.primitive.name not in _PRODUCTS:
+            inner = sum(multiplications(one.eqns) for one in core.jaxprs_in_params(eqn.params))
+            return inner * int(eqn.params["length"] if eqn.primitive.name == "scan" else 1)
+        axes, weights = eqn.params["dimension_numbers"], eqn.invars[1].aval.shape
+        summed = axes[0][1] if eqn.primitive.name == "dot_general" else axes.rhs_spec[1:]
+        return int(eqn.outvars[0].aval.size * math.prod(weights[axis] for axis in summed))
+
+    return sum(map(of, eqns))
 
 
 def variables_in(atoms: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,9 @@
 """Clients' samples on the devices, and mapping over them."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +33,9 @@ class Samples(struct.PyTreeNode):
       lockstep: loops walk the padding too, so that their length is known in advance.
       profile: for a stack in lockstep, how to group its clients.
       target_scale: for regression, the [2, targets] mean and deviation of the training targets.
+      features: [capacity, width], what a frozen body makes of `x`, or None. `replace` drops them
+        with the pixels that they came from.
+      head_model: the model that goes on from those.
 
     >>> samples = Samples(jnp.zeros((3, 1)), jnp.zeros(3), jnp.array(2), 0.0, 1.0)
     >>> int(samples.total(jnp.array([1, 2, 90])))
@@ -47,6 +52,8 @@ class Samples(struct.PyTreeNode):
     lockstep: bool = struct.field(pytree_node=False, default=False)
     profile: Profile | None = struct.field(pytree_node=False, default=None)
     target_scale: Array | None = None
+    features: Array | None = None
+    head_model: Any = struct.field(pytree_node=False, default=None)
 
     @property
     def walked(self) -> Array | int:
@@ -84,6 +91,16 @@ class Samples(struct.PyTreeNode):
     def batch(self, rows: Array | slice) -> tuple[Array, Array]:
         """Standardised images and their `targets`."""
         return self.standardised(self.x[rows]), self.targets(self.y[rows])
+
+    def columns(self, rows: Any = slice(None)) -> dict[str, Any]:
+        """Some rows of the fields that have one for each sample, as arguments of `replace`."""
+        return dict(trees.take({"x": self.x, "y": self.y, "features": self.features}, rows))
+
+    def as_features(self) -> "Samples":
+        """As `head_model` takes them: the features are the channels of one pixel."""
+        assert self.features is not None
+        zero = jnp.zeros_like(self.mean[..., :1])
+        return self.replace(x=self.features[..., None, None, :], mean=zero, std=1 + zero)
 
     def map(self, fn: Callable[[Array, Array], Tree]) -> Tree:
         """`fn(images, labels)` over the real rows, in batches: results of [capacity, ...]."""
@@ -123,17 +140,26 @@ class Samples(struct.PyTreeNode):
             both = jnp.concatenate([first, second])
             return lax.dynamic_update_slice_in_dim(both, second, self.size, 0)
 
-        x, y = joined(self.x, other.x), joined(self.y, other.y)
-        return self.replace(x=x, y=y, size=self.size + other.size)
+        columns = jax.tree.map(joined, self.columns(), other.columns())
+        return self.replace(**columns, size=self.size + other.size)
 
     def head(self, count: int) -> "Samples":
         """The first `count` rows at most."""
-        return self.replace(x=self.x[:count], y=self.y[:count], size=jnp.minimum(self.size, count))
+        return self.replace(**self.columns(slice(count)), size=jnp.minimum(self.size, count))
 
     def drawn(self, key: Array, count: int) -> "Samples":
         """At most `count` of the real rows, at random."""
         rows = keys.shuffled(key, self.size, self.capacity)[:count]
-        return self.replace(x=self.x[rows], y=self.y[rows]).head(count)
+        return self.replace(**self.columns(rows)).head(count)
+
+
+def _without_stale_features(samples: Samples, **changes: Any) -> Samples:
+    stale: dict[str, Any] = {"features": None} if changes.keys() & {"x", "mean", "std"} else {}
+    return dataclasses.replace(samples, **(stale | changes))
+
+
+# Flax would overwrite a method of the class's own.
+Samples.replace = _without_stale_features  # type: ignore[assignment, method-assign]
 
 
 class Listing(struct.PyTreeNode):
@@ -153,7 +179,7 @@ class Listing(struct.PyTreeNode):
     def opened(self, pool: Samples) -> Samples:
         """One client's samples."""
         own = {"size": self.size, "class_weights": self.class_weights}
-        return pool.replace(x=pool.x[self.rows], y=pool.y[self.rows], **own)
+        return pool.replace(**pool.columns(self.rows), **own)
 
 
 Split = Samples | Listing

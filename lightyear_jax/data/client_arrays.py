@@ -33,6 +33,7 @@ class ClientArrays:
         each class, or "none".
       images: how many a device evaluates at once, over all the clients that it vmaps.
       listed: whether splits list their rows of the whole dataset, instead of holding copies.
+      widths: how many of a frozen body's features a training sample has, and any other.
     """
 
     dataset: Dataset
@@ -45,14 +46,26 @@ class ClientArrays:
     images: int = 1
     listed: bool = False
     known: Scales = Scales()  # noqa: RUF009
+    widths: tuple[int, int] = (0, 0)
 
     @property
     def nbytes(self) -> int:
         """On all devices together."""
-        rows = self.axis.padded(len(self.assignment.train)) * sum(self.capacities)
+        rows = self.axis.padded(len(self.assignment.train)) * np.array(self.capacities)
+        features = 4 * np.array([*self.widths, self.widths[1]])
         if not self.listed:
-            return rows * self.dataset.row_bytes
-        return 4 * rows + int(self.axis.mesh.size) * len(self.dataset.y) * self.dataset.row_bytes
+            return int(rows @ (self.dataset.row_bytes + features))
+        pool = len(self.dataset.y) * (self.dataset.row_bytes + features.sum())
+        return int(4 * rows.sum() + self.axis.mesh.size * pool)
+
+    @property
+    def local(self) -> Rows:
+        """[clients], true for those on this process's devices."""
+        clients = len(self.assignment.train)
+        local = np.zeros(self.axis.padded(clients), bool)
+        for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
+            local[shard] = True
+        return local[:clients]
 
     @cached_property
     def statistics(self) -> tuple[Rows, Rows]:
@@ -60,11 +73,7 @@ class ClientArrays:
         if self.known.inputs is not None:
             mean, std = self.known.inputs.astype(np.float32)
             return mean, std
-        hands = self.assignment.train
-        local = np.zeros(self.axis.padded(len(hands)), bool)
-        for shard in self.axis.sharded.addressable_devices_indices_map(local.shape).values():
-            local[shard] = True
-        return statistics.of_channels(self.dataset, hands, local[: len(hands)], self.options)
+        return statistics.of_channels(self.dataset, self.assignment.train, self.local, self.options)
 
     @cached_property
     def target_scale(self) -> Rows | None:
@@ -84,15 +93,15 @@ class ClientArrays:
         if self.axis.lockstep and profile is None:  # the clients take turns
             chunk = min(chunk, _MOST_ROWS_IN_TURN)
         if self.class_weights != "none":
-            weights = self._stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)
+            weights = self.stacked(self._class_weights, (len(self.dataset.classes),), mean.dtype)
         if self.listed:
-            rows = self._stacked(hands.__getitem__, (capacity,), np.int32)
+            rows = self.stacked(hands.__getitem__, (capacity,), np.int32)
             pool = self._pool.replace(chunk=chunk, lockstep=profile is not None)
             return Listing(rows, size, weights, pool, profile)
 
         def rows_of(array: Rows) -> Any:
             shape = (capacity, *array.shape[1:])
-            return self._stacked(lambda client: array[hands[client]], shape, array.dtype)
+            return self.stacked(lambda client: array[hands[client]], shape, array.dtype)
 
         def for_each(values: Rows) -> Any:
             return self.per_client(np.repeat(values[None], len(hands), 0), fill=1)
@@ -149,7 +158,8 @@ class ClientArrays:
         unit = self.batch_size if subset == Subset.TRAIN else _EVALUATED_TOGETHER
         return Profile.of(sizes, self.axis.mesh.size, unit, self.capacities[subset])
 
-    def _stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def stacked(self, of: Callable[[int], Rows], shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        """`of(client)` for each of this process's clients, padded to `shape` and sharded."""
         clients = len(self.assignment.train)
         length = self.axis.padded(clients)
 

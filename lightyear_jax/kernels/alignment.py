@@ -94,6 +94,8 @@ def agreement_with(
     1.0
     """
     samples = samples.head(-(-rows // (PIXELS if Task.of(samples.y) is Task.SEGMENTATION else 1)))
+    if layer is None:  # another may lie within a frozen body
+        model, samples = model.past_body(samples)
     x, chunk = samples.standardised(samples.x), samples.chunk if samples.lockstep else None
 
     def signature_of(variables: Variables) -> Signature:

@@ -74,7 +74,8 @@ class SeenDirections(NamedTuple):
 
     def inputs(self, key: Array, variables: Variables, samples: Samples) -> list[Array]:
         """Each layer's A, on `samples`. Padding gives rows of zeros."""
-        layers, (model, count) = self.layers, self
+        (model, samples), count = self.model.past_body(samples), self.positions
+        layers = SeenDirections(model).layers
 
         def of_image(pixels: Array, key: Array) -> list[Array]:
             sample = (variables, samples.standardised(pixels[None]))

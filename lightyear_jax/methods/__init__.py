@@ -51,6 +51,7 @@ from lightyear_jax.methods.server.asmr import Asmr
 from lightyear_jax.methods.server.cfl import Cfl
 from lightyear_jax.methods.server.ditto import Ditto
 from lightyear_jax.methods.server.elastic import Elastic
+from lightyear_jax.methods.server.fed3r import Fed3R
 from lightyear_jax.methods.server.fedavg import FedAdam, FedAvg, FedAvgM, FedProx, FedVg, FedYogi
 from lightyear_jax.methods.server.feddyn import FedDyn
 from lightyear_jax.methods.server.finetune import FineTune
@@ -80,6 +81,7 @@ __all__ = [
     "Ditto",
     "Elastic",
     "Facts",
+    "Fed3R",
     "FedAdam",
     "FedAvg",
     "FedAvgM",

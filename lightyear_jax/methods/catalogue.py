@@ -37,6 +37,7 @@ METHODS: dict[str, type[methods.Algorithm]] = {
     "fedrep": methods.FedRep,
     "fedbn": methods.FedBn,
     "finetune": methods.FineTune,
+    "fed3r": methods.Fed3R,
     "krum": methods.Krum,
     "afa": methods.Afa,
     "asmr": methods.Asmr,

@@ -16,6 +16,7 @@ from jax import Array
 
 from lightyear_jax.compute.accelerator import for_accelerator
 from lightyear_jax.compute.cpu.rewrite import for_cpu
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError, refuse_new, warn
 from lightyear_jax.core.trees import Tree, Variables
@@ -74,6 +75,20 @@ class Model:
 
     def logits(self, variables: Variables, x: Array) -> Array:
         return as_logits(self._fast_forward(variables, x, None)[0])
+
+    def past_body(self, samples: Samples, trains: bool = False) -> tuple["Model", Samples]:
+        """A model and samples that give the same results: from a frozen body's features, if any."""
+        head = samples.head_model
+        if samples.features is None or head.uncut is not self or trains not in head.modes:
+            return self, samples
+        return head, samples.as_features()
+
+    def predictor(
+        self, variables: Variables, samples: Samples
+    ) -> tuple[Callable[[Array], Array], Samples]:
+        """`logits` as a function of a batch, and the samples to take its batches from."""
+        model, samples = self.past_body(samples)
+        return partial(model.logits, variables), samples
 
     @property
     def whole(self) -> "Model":

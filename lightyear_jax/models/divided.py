@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Variables
 from lightyear_jax.models.adapter import Model
@@ -41,6 +42,14 @@ class Divided(Model):
         bound._held = self.frozen_part(variables)
         vars(bound).pop("anatomy", None)  # its program has the frozen leaves as constants
         return bound
+
+    def past_body(self, samples: Samples, trains: bool = False) -> tuple[Model, Samples]:
+        whole, inputs = self.whole.past_body(samples, trains)
+        if whole is self.whole:
+            return self, samples
+        head = Divided(whole, self.frozen - samples.head_model.skipped, self.personal)
+        head.shapes = self.shapes
+        return head if self._held is None else head.holding(self._held), inputs
 
     def frozen_part(self, variables: Variables) -> Variables:
         return dict(trees.select(variables, lambda name: name in self.frozen))

@@ -118,18 +118,22 @@ class Trainer(struct.PyTreeNode):
             penalties.append(losses.proximal(shared(first), self.options.proximal))
 
         @partial(jax.grad, has_aux=True)
-        def gradient(params: Tree, *batch: Any) -> tuple[Array, Variables]:
-            loss, buffers = self._training_loss(variables, params, *batch)
+        def gradient(params: Tree, trainer: Trainer, *batch: Any) -> tuple[Array, Variables]:
+            loss, buffers = trainer._training_loss(variables, params, *batch)
             return loss + sum(penalty(shared(params)) for penalty in penalties), buffers
 
         def step(carry: Tree, key: Array, rows: Array, share: Array) -> Tree:
             params, buffers, optimizer = carry
-            x, y = samples.batch(rows)
+            x, y = untouched = samples.batch(rows)
             if self.options.augment:
                 x, y = augment(keys.derive(key, "augment"), x, y, self.options.augment)
             if self.poison:
                 x, y = self.poison(x, y)
-            batch = (buffers, key, x, y, share, samples.class_weights)
+            trainer, inputs = (
+                self._past_body(samples, True) if x is untouched[0] else (self, samples)
+            )
+            x = x if inputs is samples else inputs.batch(rows)[0]
+            batch = (trainer, buffers, key, x, y, share, samples.class_weights)
             grads, buffers = gradient(params, *batch)
             if probe:
                 point = probe(shared(params), shared(grads))
@@ -167,22 +171,24 @@ class Trainer(struct.PyTreeNode):
 
     def losses(self, variables: Variables, samples: Samples) -> Array:
         """[capacity]: each sample's loss in evaluation mode."""
-        return jnp.asarray(samples.map(partial(self._losses, variables, samples.class_weights)))
+        trainer, samples = self._past_body(samples)
+        return jnp.asarray(samples.map(partial(trainer._losses, variables, samples.class_weights)))
 
     def calibration(self, variables: Variables, samples: Samples) -> Array:
         """[3]: accuracy, expected calibration error, and mean confidence."""
-        return metrics.calibration(partial(self.model.logits, variables), samples)
+        return metrics.calibration(*self.model.predictor(variables, samples))
 
     def gradient(self, variables: Variables, samples: Samples) -> Tree:
         """The gradient of `loss` in the float parameters, summed a chunk at a time."""
         most = self.model.differentiated(samples.chunk or 1) if samples.lockstep else None
         chunk = gradient_chunk(samples.x.shape[1:], samples.capacity, most)
+        trainer, samples = self._past_body(samples)
 
         def chunk_loss(params: Tree, index: Array) -> Array:
             rows = index * chunk + jnp.arange(chunk)
             model = trees.merge({"params": params}, variables)
             x, y = samples.batch(jnp.minimum(rows, samples.size - 1))
-            values = self._losses(model, samples.class_weights, x, y)
+            values = trainer._losses(model, samples.class_weights, x, y)
             return jnp.where(rows < samples.size, values, 0).sum() / samples.size
 
         return _summed_gradient(chunk_loss, variables, -(-samples.walked // chunk))
@@ -192,13 +198,14 @@ class Trainer(struct.PyTreeNode):
         size = self.options.batch_size
         fitting = self.model.differentiated(samples.chunk or 1) // size if samples.lockstep else 0
         together = even_chunk(-(-samples.capacity // size), max(1, fitting))
+        trainer, samples = self._past_body(samples, trains=True)
 
         def batch_loss(params: Tree, index: Array) -> Array:
             places = index * size + jnp.arange(size)
             x, y = samples.batch(places % samples.size)
             batch = (jax.random.fold_in(key, index), x, y, (places < samples.size) / samples.size)
             buffers, weights = _buffers(variables), samples.class_weights
-            return self._training_loss(variables, params, buffers, *batch, weights)[0]
+            return trainer._training_loss(variables, params, buffers, *batch, weights)[0]
 
         def chunk_loss(params: Tree, index: Array) -> Array:
             indices = index * together + jnp.arange(together)
@@ -206,6 +213,10 @@ class Trainer(struct.PyTreeNode):
 
         chunks = -(-samples.walked // (together * size))
         return _summed_gradient(chunk_loss if together > 1 else batch_loss, variables, chunks)
+
+    def _past_body(self, samples: Samples, trains: bool = False) -> tuple["Trainer", Samples]:
+        model, samples = self.model.past_body(samples, trains)
+        return self.replace(model=model), samples
 
     def _epochs(
         self, step: Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False

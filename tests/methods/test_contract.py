@@ -6,7 +6,6 @@ import pytest
 
 from lightyear_jax import build
 from lightyear_jax.core.options import Options, option
-from lightyear_jax.methods import KernelMethod
 from lightyear_jax.methods.catalogue import METHODS
 from tests.helpers import (
     TINY,
@@ -29,7 +28,7 @@ def settings_of(name):
     graph = (
         {"topology.name": "ring", "topology.dynamic": True} if rule().needs.links == "graph" else {}
     )
-    train = {} if issubclass(rule, KernelMethod) else SGD | OWN.get(name, {})
+    train = {} if not rule().needs.trains else SGD | OWN.get(name, {})
     return {"method.name": name, "checkpoint.every": 2, **graph, **train}
 
 

@@ -56,7 +56,9 @@ def test_no_loop_has_a_length_that_is_data(name, devices):
     assert named(jaxpr, "multilinear")
     decisions = named(jaxpr, "while") + named(jaxpr, "regularized_incomplete_beta")
     # The compiler settles a choice of platform, and that `finetune` is due in every round.
-    assert not decisions + named(jaxpr, "cond") * (name not in ("finetune", "lightyear_shielded"))
+    assert not decisions + named(jaxpr, "cond") * (
+        name not in ("fed3r", "finetune", "lightyear_shielded")
+    )
 
 
 def test_a_sampled_cohort_has_no_such_loop_either():

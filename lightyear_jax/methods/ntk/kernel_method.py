@@ -87,6 +87,7 @@ class KernelMethod(Algorithm, kernels.Evolution):
         self, network: Model, pooled: Pooled, model: Variables, lr: Array
     ) -> tuple[Variables, Array]:
         """The model after an evolution on each part of a pool, and the t chosen for each."""
+        network, pooled = pooled.past_body(network)
 
         def on_part(
             model: Variables, x: Array, y: Array, senders: Array

@@ -144,4 +144,4 @@ def _batch(peer: Peer, train: Samples, key: Array) -> Samples:
     batch = train.drawn(key, size)
     # Clients of unequal capacity must give batches of one shape.
     rows = jnp.arange(size) % batch.capacity
-    return batch.replace(x=batch.x[rows], y=batch.y[rows], profile=None)
+    return batch.replace(**batch.columns(rows), profile=None)

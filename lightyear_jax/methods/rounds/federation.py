@@ -1,5 +1,9 @@
 """Everything that a run knows about its clients, as one pytree."""
 
+import dataclasses
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -65,3 +69,17 @@ class Federation(struct.PyTreeNode):
     @property
     def honest(self) -> Array:
         return (self.ids < self.clients) & ~self.attackers
+
+
+def _without_stale_features(federation: Federation, **changes: Any) -> Federation:
+    """Features hold only for the `pretrained` weights that made them."""
+
+    def plain(node: Any) -> Any:
+        return node.replace(features=None) if isinstance(node, Samples) else node
+
+    if "pretrained" in changes:
+        federation = jax.tree.map(plain, federation, is_leaf=lambda one: isinstance(one, Samples))
+    return dataclasses.replace(federation, **changes)
+
+
+Federation.replace = _without_stale_features  # type: ignore[assignment, method-assign]

@@ -11,12 +11,14 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
+from lightyear_jax.compute import jaxprs
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data.dataset import Rows
 from lightyear_jax.methods.rounds.needs import Facts
 from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.models.adapter import Model
 
 MOST_SIDES = 6  # each is compiled
 LEAST_SIDE = 128  # a smaller kernel costs less to pad than to compile
@@ -44,6 +46,7 @@ class Pooled(struct.PyTreeNode):
     Attributes:
       senders: the member that each row came from, or -1 for padding.
       foreign: [members], false for the receiver itself.
+      like: a client's samples, but with the pool's features.
 
     >>> rows = jnp.arange(6).reshape(2, 3)
     >>> pooled = Pooled(rows, rows, 0 * rows, None, prepare=lambda x, y, senders: (x, y))
@@ -56,6 +59,19 @@ class Pooled(struct.PyTreeNode):
     senders: Array
     foreign: Array
     prepare: Callable[..., tuple[Array, Array]] = struct.field(pytree_node=False)
+    like: Samples | None = None
+
+    def past_body(self, model: Model) -> tuple[Model, "Pooled"]:
+        """As `Model.past_body`. A poison that changes the pixels leaves no features."""
+        assert self.like is not None
+        head, inputs = model.past_body(self.like)
+
+        def prepare(both: Tree, y: Array, senders: Array) -> tuple[Array, Array]:
+            return both[1], self.prepare(both[0], y, senders)[1]
+
+        if head is model:
+            return model, self
+        return head, self.replace(pixels=(self.pixels, inputs.x), prepare=prepare)
 
     def scan(self, fn: Callable[..., tuple[Tree, Tree]], carry: Tree) -> tuple[Tree, Tree]:
         """`lax.scan` of `fn(carry, x, y, senders)` over the parts. Attackers' rows are poisoned."""
@@ -179,17 +195,24 @@ def _shuffled(round: Round, train: Any) -> tuple[Samples, Array]:
     return train, round.federation.axis.map(shuffle, round.keys("samples"), train.size)
 
 
-def _read(pool: tuple[Samples, Array], clients: Array, places: Array) -> tuple[Array, Array]:
+def _read(pool: tuple[Samples, Array], clients: Array, places: Array) -> tuple[Tree, Array]:
     train, orders = pool
     rows = orders[clients, jnp.minimum(places, train.capacity - 1)]
-    return train.x[clients, rows], train.y[clients, rows]
+    found = train.columns((clients, rows))
+    return (found["x"], found["features"]), found["y"]
 
 
 def _pooled(round: Round, rows: Tree, members: _Members, like: Samples) -> Pooled:
+    poison = partial(round.pipeline.attack.poison, classes=round.trainer.model.classes)
+
     def prepare(pixels: Array, y: Array, senders: Array) -> Tree:
         x = like.standardised(pixels)
-        poisoned = round.pipeline.attack.poison(x, y, round.trainer.model.classes)
-        return trees.where((members.foreign & members.attacks)[senders], poisoned, (x, y))
+        return trees.where((members.foreign & members.attacks)[senders], poison(x, y), (x, y))
 
-    pixels, labels, senders = rows
-    return Pooled(pixels, labels, senders, members.foreign, prepare)
+    (pixels, features), labels, senders = rows
+    if features is not None:
+        program = jaxprs.trace(poison, like.standardised(pixels[0]), labels[0]).jaxpr
+        features = features if program.outvars[0] is program.invars[0] else None
+    return Pooled(
+        pixels, labels, senders, members.foreign, prepare, like.replace(features=features)
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -85,8 +86,8 @@ def _disguised(federation: Federation, key: Array) -> Federation:
         if not (isinstance(split, Samples) and split.capacity):  # a rule never reads a listing
             return split
         shape = split.x.shape[: split.size.ndim + 1]
-        x, y = _drawn(federation, source, keys.derive(key, name), shape)
-        return split.replace(x=x.astype(split.x.dtype), y=y)
+        drawn = _drawn(federation, source, keys.derive(key, name), shape)
+        return split.replace(**(drawn | {"x": drawn["x"].astype(split.x.dtype)}))
 
     train, validation = federation.train, federation.validation
     return federation.replace(
@@ -100,19 +101,19 @@ def _pooled(federation: Federation, key: Array, count: int) -> Samples:
     train = federation.train
     like = train.pool if isinstance(train, Listing) else trees.take(train, 0)
     assert like is not None
-    x, y = _drawn(federation, train, key, (count,))
-    return like.replace(x=x, y=y, size=jnp.array(count), class_weights=None, profile=None)
+    drawn = _drawn(federation, train, key, (count,))
+    return like.replace(**drawn, size=jnp.array(count), class_weights=None, profile=None)
 
 
 def _drawn(
     federation: Federation, split: Split, key: Array, shape: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """Pixels and labels, each drawn from all the attackers' samples in `split`."""
+) -> dict[str, Any]:
+    """The fields of samples that are each drawn from all the attackers' samples in `split`."""
     ends = jnp.cumsum(jnp.where(federation.attackers, split.size, 0))
     places = jax.random.randint(key, shape, 0, ends[-1])
     owners = jnp.searchsorted(ends, places, side="right", method="scan_unrolled")
     rows = ends[owners] - 1 - places
-    if isinstance(split, Samples):
-        return split.x[owners, rows], split.y[owners, rows]
-    assert split.pool is not None
-    return split.pool.x[split.rows[owners, rows]], split.pool.y[split.rows[owners, rows]]
+    source = split if isinstance(split, Samples) else split.pool
+    assert source is not None
+    at = (owners, rows) if isinstance(split, Samples) else split.rows[owners, rows]
+    return source.columns(at) | {"head_model": source.head_model}

@@ -19,19 +19,19 @@ class Elastic(AveragingRule):
 
     def train(self, client: Client) -> Client:
         """Reports Ω_k, the moving mean of |∇‖f(x)‖²| over one pass of its batches, at θ."""
-        trainer = client.trainer
+        model, samples = client.trainer.model.past_body(client.samples)
 
         def energy(params: Tree, x: Array, share: Array) -> Array:
-            logits = trainer.model.logits(trees.merge({"params": params}, client.model), x)
+            logits = model.logits(trees.merge({"params": params}, client.model), x)
             return jnp.sum(share * (logits**2).reshape(len(x), -1).sum(1))
 
         def observe(mean: Tree, key: Array, rows: Array, share: Array) -> Tree:
-            slopes = jax.grad(energy)(client.params, client.samples.batch(rows)[0], share)
+            slopes = jax.grad(energy)(client.params, samples.batch(rows)[0], share)
             kept = trees.scale(mean, self.smoothing)
             return trees.add(kept, jax.tree.map(jnp.abs, slopes), 1 - self.smoothing)
 
         key, zeros = keys.derive(client.key, "sensitivity"), trees.zeros_like(client.params)
-        report = client.samples.fold(observe, zeros, key, trainer.options.batch_size)
+        report = samples.fold(observe, zeros, key, client.trainer.options.batch_size)
         return client.fit().replace(report=report)
 
     def update(self, cohort: Cohort, weights: Tree) -> tuple[Tree, Tree]:

@@ -1,7 +1,6 @@
 """A finished run's scores by client, site and class, and its best and worst masks."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -70,16 +69,16 @@ def _outputs(
     capacity: int, has_global: bool, method: BoundMethod, state: State, federation: Federation
 ) -> Tree:
     """[clients, capacity, ...] on the clients' test splits, and [rows, ...] on the source's."""
-    logits = method.trainer.model.whole.logits
+    predictor = method.trainer.model.whole.predictor
     common, own = method.model_parts(state)
 
     def of_client(samples: Samples, own: Variables, common: Variables) -> Array:
-        found = _answered(partial(logits, trees.joined(own, common)), samples)
+        found = _answered(*predictor(trees.joined(own, common), samples))
         # In lockstep a client's split is cut to its group's length.
         return jnp.pad(found, [(0, capacity - len(found))] + [(0, 0)] * (found.ndim - 1))
 
     def of_global(model: Variables, samples: Samples) -> Array:
-        return _answered(partial(logits, model), samples)
+        return _answered(*predictor(model, samples))
 
     by_client = map_clients(federation.axis, of_client, federation.test, own, shared=(common,))
     if not has_global:

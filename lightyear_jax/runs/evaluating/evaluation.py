@@ -114,7 +114,7 @@ def on_test_set(
 
     def of_part(start: Array, model: Variables, test: Samples) -> Tree:
         rows = jnp.minimum(start + jnp.arange(part), test.capacity - 1)
-        own = test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(part))
+        own = test.replace(**test.columns(rows), size=jnp.asarray(part))
         room = test.chunk and test.chunk * axis.chunk  # there is only one model
         return fn(model, own.replace(chunk=room))
 
@@ -133,25 +133,30 @@ def _scores(
     state: State,
     federation: Federation,
 ) -> Tree:
-    logits = method.trainer.model.whole.logits
+    model = method.trainer.model.whole
     common, own = method.model_parts(state)
 
+    def is_finite(variables: Variables) -> Array:
+        """Frozen weights never change, and would show in the outputs."""
+        return trees.is_finite(method.trainer.model.divide(variables))
+
+    def tally(variables: Variables, samples: Samples) -> metrics.Tally:
+        return metrics.tally(names, *model.predictor(variables, samples))
+
     def of_client(samples: Samples, own: Variables, common: Variables) -> Tree:
-        predict = partial(logits, trees.joined(own, common))
-        return metrics.combine(names, metrics.tally(names, predict, samples), samples)
+        return metrics.combine(names, tally(trees.joined(own, common), samples), samples)
 
     def of_both(test: Samples, validation: Samples, own: Variables, common: Variables) -> Tree:
         """One loop compiles the model once, and needs half the scratch memory of two."""
-        rows = metrics.tally(
-            names, partial(logits, trees.joined(own, common)), test.followed_by(validation)
-        )
+        rows = tally(trees.joined(own, common), test.followed_by(validation))
         return [
             metrics.combine(names, trees.take(rows, start + jnp.arange(part.capacity)), part)
             for start, part in [(jnp.zeros_like(test.size), test), (test.size, validation)]
         ]
 
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
-        return method.pipeline.attack.measure(partial(logits, trees.joined(own, common)), samples)
+        predict = partial(model.logits, trees.joined(own, common))
+        return method.pipeline.attack.measure(predict, samples)
 
     def on_global_test(measure: Callable[[Samples, Variables, Variables], Tree]) -> Tree:
         return federation.axis.map(
@@ -168,7 +173,7 @@ def _scores(
         if axis.lockstep or isinstance(federation.test, Listing)
         else axis.map(of_both, *splits, own, shared=(common,))
     )
-    finite = trees.is_finite(common) & tests_finite & validates_finite
+    finite = is_finite(common) & tests_finite & validates_finite
     finite &= axis.map(trees.is_finite, own) if jax.tree.leaves(own) else True
     per_client: dict[str, Any] = {"finite": finite}
     scores = {"test": tested, "validation": validated}
@@ -182,12 +187,9 @@ def _scores(
         per_client["attack"] = each(effect, federation.test, own)
     if (test := federation.global_test) is None or not method.has_global_score:
         return per_client, None
-    model = method.global_model(state)
-    rows = on_test_set(
-        lambda model, part: metrics.tally(names, partial(logits, model), part), model, federation
-    )
-    overall, _ = metrics.combine(names, rows, test)
-    return per_client, [jnp.where(trees.is_finite(model), score, jnp.nan) for score in overall]
+    variables = method.global_model(state)
+    overall, _ = metrics.combine(names, on_test_set(tally, variables, federation), test)
+    return per_client, [jnp.where(is_finite(variables), score, jnp.nan) for score in overall]
 
 
 def _ranked(
@@ -197,14 +199,14 @@ def _ranked(
     assert test is not None
     rng = keys.host_rng(0, "ranked_average")
     ranking, scoring = (
-        test.replace(x=test.x[rows], y=test.y[rows], size=jnp.asarray(len(rows)))
+        test.replace(**test.columns(rows), size=jnp.asarray(len(rows)))
         for rows in np.array_split(rng.permutation(test.capacity), 2)
     )
     method = method.holding(state)
     models = method.trainer.model.divide(method.client_models(state))
 
     def score(model: Variables, samples: Samples) -> Array:
-        return metrics.score(metric, partial(method.trainer.model.logits, model), samples)[0]
+        return metrics.score(metric, *method.trainer.model.predictor(model, samples))[0]
 
     def curve(order: Array) -> Array:
         def include(total: Tree, n: Array) -> tuple[Tree, Array]:

@@ -176,5 +176,7 @@ def _plan_bytes(
     device = held.peak(width, judges * judging)
     in_process = len(axis.mesh.local_devices) * device if jax.default_backend() == "cpu" else 0
     lists = facts.clients * RAM_BYTES_A_CLIENT + 8 * int(arrays.assignment.sizes.sum())
-    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + in_process
+    used = int(arrays.assignment.sizes.sum()) + len(dataset.global_test) + facts.shared_validation
+    features = 8 * min(used, len(dataset.y)) * max(arrays.widths)  # those kept, and a split's copy
+    process = _RUNTIME_BYTES + dataset.x.nbytes + dataset.y.nbytes + lists + features + in_process
     return arrays, Footprint(device, process, trees.nbytes((state, model.whole.shapes)))

@@ -55,7 +55,7 @@ def of_round(method: BoundMethod, facts: Facts, arrays: ClientArrays, state: Sta
     clients = axis.padded(method.clients_at_once) // count
     common = len(dataset.global_test) + facts.shared_validation
     resting = (trees.nbytes(state.per_client) + arrays.nbytes + _COUNTS * facts.clients) // count
-    resting += trees.nbytes(state.shared) + common * dataset.row_bytes
+    resting += trees.nbytes(state.shared) + common * (dataset.row_bytes + 4 * arrays.widths[1])
     own = {name: part for name, part in state.per_client.items() if name != "model"}
     kept = trees.nbytes(own) // axis.padded(facts.clients)
     each = method.needs.copies * (1.5 if _is_staged(facts) else 1)

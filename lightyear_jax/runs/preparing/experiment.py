@@ -31,7 +31,8 @@ from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.zoo.small import MLP
 from lightyear_jax.runs.placing import devices, placement
 from lightyear_jax.runs.placing.placement import Footprint
-from lightyear_jax.runs.preparing import private_inputs, starting, trials
+from lightyear_jax.runs.preparing import frozen_features, private_inputs, starting, trials
+from lightyear_jax.runs.preparing.frozen_features import Heads
 from lightyear_jax.runs.storing.folder import Record
 from lightyear_jax.runs.storing.upgrades import OUTDATED
 from lightyear_jax.training import sample_space
@@ -49,6 +50,7 @@ class Experiment:
     shared_validation: tuple[Rows, Rows] | None
     pretrained: Tree
     footprint: Footprint
+    heads: Heads
 
     @property
     def config(self) -> Config:
@@ -58,6 +60,11 @@ class Experiment:
         """With at most so many clients side by side, which changes only the rounding."""
         arrays, footprint = placement.with_chunk(self.method, self.facts, self.arrays, chunk)
         return replace(self, arrays=arrays, footprint=footprint)
+
+    def with_features(self, federation: Federation, weights: Tree) -> Federation:
+        """With what a frozen body makes of its samples, if `weights` has all of that body."""
+        shared = self.shared_validation[0] if self.shared_validation else None
+        return frozen_features.attached(federation, self.heads, self.arrays, shared, weights)
 
     def federation(self) -> Federation:
         """Put the data on the devices."""
@@ -114,7 +121,10 @@ def build(
         config, model=model, data=data, method=method, attack=attack, stages=stages
     )
     experiment = prepare(loading.load(parsed))
-    return experiment.method, experiment.federation()
+    # A random body depends on the key that `init` will be given.
+    return experiment.method, experiment.with_features(
+        experiment.federation(), experiment.pretrained
+    )
 
 
 def prepare(loaded: LoadedConfig, begun: Record | None = None) -> Experiment:
@@ -192,10 +202,15 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
         config.train.batch_size,
         known=scales,
     )
-    arrays, footprint = placement.plan(config.compute, offered, method, facts, arrays_on)
+    plan = partial(placement.plan, config.compute, offered, method, facts)
+    heads = Heads.of(facts, method.needs, len(dataset.y))
+    try:
+        arrays, footprint = plan(partial(arrays_on, widths=heads.widths))
+    except InputError:  # the run may still fit without features
+        heads, (arrays, footprint) = Heads(), plan(arrays_on)
     _ = arrays.statistics  # refuses a wrong data.mean or data.std
     experiment = Experiment(
-        loaded, method, facts, arrays, attackers, graph, shared, weights, footprint
+        loaded, method, facts, arrays, attackers, graph, shared, weights, footprint, heads
     )
     if begun.get("chunk") and config.compute.chunk is None:
         return experiment.with_chunk(begun["chunk"])

@@ -113,6 +113,9 @@ class _Run:
         self.folder = folder if devices.is_leader() else None
         restored = self._restore(folder) if folder else None
         self.state = restored or self.programs.init()
+        self.programs.federation = experiment.with_features(
+            self.programs.federation, self.state.shared.get("frozen")
+        )
         self.saved_round = int(self.state.round)
         self.metrics = folder.metrics[: self.saved_round] if folder else []
         self.description = records.description(experiment) | ({"chunk": chunk} if chunk else {})

@@ -32,7 +32,9 @@ def fastest_chunk(experiment: Experiment) -> int | None:
     widest, model = placement.side_by_side(method, axis), method.trainer.model
     # A choice by the clock could differ the next time, and `deterministic` promises the same bits.
     is_free = config.compute.chunk is None and not config.compute.deterministic
-    is_worth_it = widest > 1 and config.run.rounds >= _LEAST_ROUNDS and model.anatomy.convolves
+    training, others = experiment.heads
+    trained = others if others and others is training else model
+    is_worth_it = widest > 1 and config.run.rounds >= _LEAST_ROUNDS and trained.anatomy.convolves
     if not (devices.is_accelerator() and is_free and is_worth_it):
         return None
     shape = (model, type(method.algorithm), config.train.batch_size, method.clients, widest, axis)

@@ -1,7 +1,5 @@
 """An attack that is optimised against the rule in use, and above all against a guard."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,9 +77,11 @@ class Adaptive(Attack):
         mean = trees.weighted_sum(receivers.messages.models, trees.normalised(receivers.honest))
         trainer, adam = receivers.trainer, optax.adam(self.rate)
 
-        def objective(params: Tree, weights: Array, x: Array, y: Array) -> Array:
+        def objective(params: Tree, weights: Array, samples: Samples) -> Array:
             model = trees.merge(mean | {"params": params}, receivers.variables)
-            logits = trainer.model.logits(model, x)
+            predict, samples = trainer.model.predictor(model, samples)
+            x, y = samples.batch(slice(None))
+            logits = predict(x)
             loss = losses.per_image(logits, y, None, trainer.options).mean()
             return weights[0] * loss + weights[1] * _rightness(logits, y).mean()
 
@@ -89,8 +89,8 @@ class Adaptive(Attack):
             key, weights = leg
 
             def step(index: Array, carry: Tree) -> Tree:
-                batch = receivers.draw(jax.random.fold_in(key, index), _BATCH).batch(slice(None))
-                gradient = jax.grad(objective)(carry[0], weights, *batch)
+                batch = receivers.draw(jax.random.fold_in(key, index), _BATCH)
+                gradient = jax.grad(objective)(carry[0], weights, batch)
                 updates, state = adam.update(gradient, carry[1])
                 return optax.apply_updates(carry[0], updates), state
 
@@ -123,7 +123,7 @@ def _rightness(logits: Array, y: Array) -> Array:
 
 def _harm(outcome: Tree, trainer: Trainer, variables: Variables, samples: Samples) -> Array:
     """Up to a constant. A model that diverges is the worst of all."""
-    predict = partial(trainer.model.logits, trees.merge(outcome, variables))
+    predict, samples = trainer.model.predictor(trees.merge(outcome, variables), samples)
     harm = -samples.map(lambda x, y: _rightness(predict(x), y)).mean()
     if layers := _last_two(trainer.model):
         leaves = trees.named_leaves(outcome["params"])
