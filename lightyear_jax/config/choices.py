@@ -18,7 +18,7 @@ from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.own_method import PROTOCOL, Adapted, OwnMethod, is_method
 from lightyear_jax.models.catalogue import MODELS, is_module
-from lightyear_jax.models.weights.namings import NAMINGS
+from lightyear_jax.models.weights import architectures, exported, published
 from lightyear_jax.stages import Attack, Stage
 from lightyear_jax.stages.attacks.catalogue import ATTACKS, NoAttack
 from lightyear_jax.stages.pipeline import PLACES
@@ -48,6 +48,7 @@ class Choice(Generic[H, T]):
 
 def model(table: Table) -> Choice[ModelChoice, Any]:
     """Its part is a built-in model's class, or the user's factory or module."""
+    table = _as_published(table)
     given = {key: table[key] for key in _DIVIDING if key in table}
     others = {key: table[key] for key in table if key not in given}
     head, rest, source = _find("model", ModelChoice, others, MODELS)
@@ -60,12 +61,29 @@ def model(table: Table) -> Choice[ModelChoice, Any]:
         rest = _own_options(source, head, rest, "model")
     elif is_module(source):
         _refuse_options(rest, "model")
-    if head.pretrained and head.name not in NAMINGS and not Path(head.pretrained).is_absolute():
-        raise InputError(
-            f"model.pretrained from Hugging Face works for {', '.join(NAMINGS)}, "
-            f"not {head.name}. Unset it, or give a file of lightyear export."
-        )
     return Choice(head, rest, source)
+
+
+def _as_published(table: Table) -> Table:
+    """With the name and the sizes that others' weights have, where it gives none."""
+    source, name = table.get("pretrained"), table.get("name")
+    if not (source and isinstance(source, str)):
+        return table
+    if name is not None and name not in list(architectures.EXAMPLES):
+        if Path(source).is_absolute():
+            return table
+        raise InputError(
+            f"model.pretrained from Hugging Face works for {', '.join(architectures.EXAMPLES)}, "
+            f"not {name if isinstance(name, str) else 'your own model'}. Unset model.name, or give "
+            "a file of lightyear export."
+        )
+    if exported.about(file := published.locate(source)):
+        return table
+    if (theirs := architectures.model_of(file)) is None:
+        raise InputError(f"model.pretrained: we have no model for {source}. {architectures.KNOWN}")
+    if name not in (None, theirs):
+        raise InputError(f"The weights {source} are for {theirs}, not {name}. Unset model.name.")
+    return {"name": theirs, **(architectures.vit_options(file) if theirs == "vit" else {}), **table}
 
 
 def method(table: Table) -> Choice[MethodChoice, Algorithm | OwnMethod]:

@@ -6,10 +6,11 @@ import pytest
 from flax import traverse_util
 from safetensors.numpy import save_file
 
-from lightyear_jax import InputError, build, run
+from lightyear_jax import InputError, build, load, run
+from lightyear_jax.config import choices
 from lightyear_jax.core import trees
 from lightyear_jax.models.catalogue import MODELS, create
-from lightyear_jax.models.weights import published
+from lightyear_jax.models.weights import architectures, published
 from tests.helpers import ROOT, TINY, discs, flat, run_tiny, slow_but, small_images
 
 
@@ -139,7 +140,7 @@ def test_weights_of_another_architecture_are_refused(tmp_path, pretrained, more,
 def test_a_vit_that_its_publisher_computes_otherwise_is_refused(tmp_path, key, value):
     (tmp_path / "config.json").write_text(f'{{"{key}": {value}}}')
     with pytest.raises(InputError, match=f"weights have {key} = "):
-        published.check_settings(tmp_path, "vit", {"heads": 2})
+        architectures.check_settings(tmp_path, "vit", {"heads": 2, "width": 8})
 
 
 @pytest.mark.slow
@@ -154,21 +155,56 @@ def test_a_stored_run_keeps_the_normalisation_that_it_began_with(tmp_path, pretr
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "repository"),
-    [
-        ("resnet18", "timm/resnet18.a1_in1k"),
-        ("resnet50", "timm/resnet50.a1_in1k"),
-        ("densenet121", "timm/densenet121.ra_in1k"),
-        ("efficientnet_b0", "timm/efficientnet_b0.ra_in1k"),
-        ("vit", "google/vit-base-patch16-224"),
-    ],
+    "repository", [one for examples in architectures.EXAMPLES.values() for one in examples]
 )
-def test_pretrained_logits_match_pytorch(name, repository, tmp_path, torch_python):
+def test_pretrained_logits_match_pytorch(repository, tmp_path, torch_python):
     file, exchange = published.locate(repository), tmp_path / "array.npy"
     np.save(exchange, x := np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("f4"))
     script = ROOT / "tests" / "models" / "torch_logits.py"
-    subprocess.run([torch_python, script, name, file, exchange], check=True)
-    model = create(MODELS[name], {}, 1000, (224, 224, 3))
-    published.check_settings(file.parent, name, {"heads": 12})
-    found = jax.jit(model.logits)(published.read(file, name, model.shapes, head=True), x)
-    np.testing.assert_allclose(found, np.load(exchange), atol=1e-3, rtol=0)
+    subprocess.run([torch_python, script, repository, file, exchange], check=True)
+    wanted, chosen = np.load(exchange), choices.model({"pretrained": repository})
+    assert repository in architectures.EXAMPLES[chosen.name]
+    architectures.check_settings(file.parent, chosen.name, chosen.options)
+    model = create(chosen.part, chosen.options, wanted.shape[1], (224, 224, 3))
+    weights = published.read(file, chosen.name, model.shapes, head="dinov2" not in repository)
+    identity = {"kernel": np.eye(wanted.shape[1]), "bias": np.zeros(wanted.shape[1])}
+    weights["params"].setdefault("head", identity)
+    np.testing.assert_allclose(jax.jit(model.logits)(weights, x), wanted, atol=1e-3, rtol=0)
+
+
+def timm_vit(folder, width=128):
+    shapes = {"cls_token": (1, 1, width), "pos_embed": (1, 10, width)}
+    layers = {"patch_embed.proj": (width, 3, 4, 4), "norm": (width,)}
+    block = {"attn.qkv": (3 * width, width), "attn.proj": (width, width), "norm1": (width,)}
+    block |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width), "norm2": (width,)}
+    for name, shape in (layers | {f"blocks.0.{name}": one for name, one in block.items()}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    rng = np.random.default_rng(0)
+    stored = {name: rng.normal(0, 0.1, shape).astype("f4") for name, shape in shapes.items()}
+    save_file(stored, folder / "model.safetensors")
+    return stored
+
+
+@pytest.mark.end_to_end
+def test_weights_bring_their_models_name_and_sizes_and_the_run_opens_without_them(tmp_path):
+    stored = timm_vit(tmp_path)
+    config = {"model.pretrained": tmp_path / "model.safetensors", "model.frozen": ["*", "!head"]}
+    run_tiny(config | {"model.hidden": None, "method.name": "fed3r"}, tmp_path / "out")
+    (tmp_path / "model.safetensors").unlink()
+    key = load(tmp_path / "out").global_model["params"]["encoder"]["attention_0"]["key"]["kernel"]
+    wanted = stored["blocks.0.attn.qkv.weight"][128:256].T.reshape(128, 2, 64)
+    np.testing.assert_array_equal(key, wanted)
+
+
+def test_weights_that_we_cannot_load_get_the_list_of_those_that_we_can(tmp_path):
+    config = {"model.pretrained": tmp_path / "model.safetensors"}
+    timm_vit(tmp_path)
+    with pytest.raises(InputError, match=r"are for vit, not resnet18\. Unset model\.name"):
+        build(config | {"model.name": "resnet18"})
+    (tmp_path / "config.json").write_text('{"architecture": "vit_base_patch16_clip_224"}')
+    with pytest.raises(InputError, match=r"not the plain vit.*facebook/dinov2-small"):
+        build(config)
+    bert = {"encoder.layer.0.attention.attention.key.weight": np.ones((2, 2), "f4")}
+    save_file(bert, config["model.pretrained"])
+    with pytest.raises(InputError, match=r"no model for .*microsoft/resnet-50 \(resnet50\)"):
+        build(config)

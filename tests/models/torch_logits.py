@@ -1,6 +1,7 @@
 """Replaces an .npy of images with their logits under timm's or transformers' own model."""
 
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -17,21 +18,24 @@ def timm_model(name, **options):
     return timm.create_model(name, **options)
 
 
-def logits(name, file, images):
+def logits(repository, file, images):
+    """For a model with no classifier, its class token."""
     import transformers
 
-    if name == "vit":
-        config = transformers.ViTConfig(num_labels=1000)
-        classifier = transformers.ViTForImageClassification
-        model = classifier.from_pretrained(None, config=config, state_dict=load_file(file))
-        return model.eval()(images).logits
-    model = timm_model(name)
-    model.load_state_dict(load_file(file))
-    return model.eval()(images)
+    if repository.startswith("timm/"):
+        model = timm_model(repository.removeprefix("timm/"))
+        model.load_state_dict(load_file(file))
+        return model.eval()(images)
+    if "dinov2" in repository:
+        return (
+            transformers.AutoModel.from_pretrained(Path(file).parent).eval()(images).pooler_output
+        )
+    classifier = transformers.AutoModelForImageClassification.from_pretrained(Path(file).parent)
+    return classifier.eval()(images).logits
 
 
 if __name__ == "__main__":
-    name, file, exchange = sys.argv[1:]
+    repository, file, exchange = sys.argv[1:]
     with torch.no_grad():
         images = torch.from_numpy(np.load(exchange)).permute(0, 3, 1, 2)
-        np.save(exchange, logits(name, file, images).numpy())
+        np.save(exchange, logits(repository, file, images).numpy())

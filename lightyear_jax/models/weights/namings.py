@@ -13,18 +13,60 @@ _VIT_LAYERS = {
     r"encoder\.attention_(\d+)\.(query|key|value)": r"encoder.layer.\1.attention.attention.\2",
     r"encoder\.expand_(\d+)": r"encoder.layer.\1.intermediate.dense",
     r"encoder\.contract_(\d+)": r"encoder.layer.\1.output.dense",
+    r"head": "classifier",
+}
+_DINOV2_LAYERS = {
+    r"encoder\.before_(\d+)": r"encoder.layer.\1.norm1",
+    r"encoder\.after_(\d+)": r"encoder.layer.\1.norm2",
+    r"encoder\.expand_(\d+)": r"encoder.layer.\1.mlp.fc1",
+    r"encoder\.contract_(\d+)": r"encoder.layer.\1.mlp.fc2",
+    r"encoder\.scale([12])_(\d+)": r"encoder.layer.\2.layer_scale\1.lambda1",
+}
+_TIMM_VIT_LAYERS = {
+    r"token": "cls_token",
+    r"patches": "patch_embed.proj",
+    r"encoder\.positions": "pos_embed",
+    r"encoder\.norm": "norm",
+    r"encoder\.before_(\d+)": r"blocks.\1.norm1",
+    r"encoder\.after_(\d+)": r"blocks.\1.norm2",
+    r"encoder\.attention_(\d+)\.out": r"blocks.\1.attn.proj",
+    r"encoder\.attention_(\d+)": r"blocks.\1.attn",
+    r"encoder\.expand_(\d+)": r"blocks.\1.mlp.fc1",
+    r"encoder\.contract_(\d+)": r"blocks.\1.mlp.fc2",
+    r"encoder\.scale([12])_(\d+)": r"blocks.\2.ls\1.gamma",
+}
+_RESNET_LAYERS = {
+    r"head": "classifier.1",
+    r"conv1": "embedder.embedder.convolution",
+    r"bn1": "embedder.embedder.normalization",
+    r"(.*)\.downsample_0": r"\1.shortcut.convolution",
+    r"(.*)\.downsample_1": r"\1.shortcut.normalization",
+    r"(.*)\.conv(\d)": r"\1.layer#\2.convolution",
+    r"(.*)\.bn(\d)": r"\1.layer#\2.normalization",
 }
 
 
+def _renamed(name: str, *tables: dict[str, str]) -> str:
+    """By the first pattern that fits its start."""
+    for ours, theirs in (pair for table in tables for pair in table.items()):
+        if re.match(ours, name):
+            return re.sub(ours, theirs, name, count=1)
+    return name
+
+
 def _resnet(name: str, stored: Collection[str]) -> str:
-    return re.sub(r"^head", "fc", re.sub(r"_(\d)", r".\1", name))
+    if "embedder.embedder.convolution.weight" not in stored:  # timm's
+        return re.sub(r"^head", "fc", re.sub(r"_(\d)", r".\1", name))
+    name = re.sub(r"layer(\d+)_", r"encoder.stages#\1.layers.", _renamed(name, _RESNET_LAYERS))
+    return re.sub(r"#(\d+)", lambda ours: f".{int(ours[1]) - 1}", name)  # ours count from 1
 
 
 def _vit(name: str, stored: Collection[str]) -> str:
-    for ours, theirs in _VIT_LAYERS.items():
-        if re.match(ours, name):
-            return re.sub(ours, theirs, name, count=1)
-    return name.replace("head", "classifier")
+    if "pos_embed" in stored:
+        return _renamed(name, _TIMM_VIT_LAYERS)
+    return _renamed(
+        name, _DINOV2_LAYERS if "encoder.layer.0.norm1.weight" in stored else {}, _VIT_LAYERS
+    )
 
 
 def _densenet(name: str, stored: Collection[str]) -> str:

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -17,14 +16,12 @@ from numpy.typing import NDArray
 
 from lightyear_jax.core.errors import InputError, refuse_new
 from lightyear_jax.core.trees import Variables
-from lightyear_jax.host import files
-from lightyear_jax.models.weights import tensors
+from lightyear_jax.models.weights import architectures, tensors
+from lightyear_jax.models.weights.architectures import KNOWN
 from lightyear_jax.models.weights.namings import NAMINGS
 
-_SETTINGS = ("config.json", "preprocessor_config.json")
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-_SPARE = re.compile(r"\.num_batches_tracked$|^pooler\.")  # a counter, and a head for pretraining
-_PLAIN = re.compile(r"(resnet|densenet|efficientnet_b)\d+")  # not tf_…, which pads otherwise
+_SPARE = re.compile(r"\.num_batches_tracked$|^pooler\.|mask_token$")  # which only pretraining reads
 
 
 def locate(source: str) -> Path:
@@ -45,18 +42,22 @@ def read(file: Path, model: str, shapes: Variables, *, head: bool = False) -> Va
             f"{file} was not written by lightyear export. Others' weights load into "
             f"{', '.join(NAMINGS)}, not {model}. Unset model.pretrained."
         )
-    stored = {name.removeprefix("vit."): array for name, array in tensors.read(file).items()}
+    stored = _with_projections_apart(tensors.read(file))
+    is_smoothed = "encoder.layer.0.layer_scale1.lambda1" not in stored  # as all but DINOv2's are
     weights, unused = {}, {name for name in stored if not _SPARE.search(name)}
     for path, wanted in traverse_util.flatten_dict(shapes).items():
         name = NAMINGS[model](".".join([*path[1:-1], _LEAVES.get(path[-1], path[-1])]), stored)
         unused.discard(name)
         if path[1] == "head" and not head:
             continue
-        array = _converted(stored[name], path[-1], wanted.shape) if name in stored else None
+        array = stored.get(name)
+        if array is not None and path[-1] == "positions" and array.shape[1:2] != wanted.shape[1:2]:
+            array = _resized_positions(array, wanted.shape[1] - 1, is_smoothed)
+        array = None if array is None else _converted(array, path[-1], wanted.shape)
         if array is None:
             raise InputError(
                 f"{file} has no tensor {name} that fits {model}'s {wanted.shape}. "
-                "Give weights of this architecture, and leave its size options unset."
+                f"Leave its size options unset, or give other weights. {KNOWN}"
             )
         weights[path] = array.astype(wanted.dtype)
     if unused:
@@ -68,24 +69,9 @@ def read(file: Path, model: str, shapes: Variables, *, head: bool = False) -> Va
     return dict(traverse_util.unflatten_dict(weights))
 
 
-def check_settings(folder: Path, model: str, options: Mapping[str, Any]) -> None:
-    """Refuse weights whose tensors may fit, but which their publisher computes with otherwise."""
-    settings = _settings(folder)
-    ours = {"model_type": "vit", "hidden_act": "gelu", "num_attention_heads": options.get("heads")}
-    for key, value in ours.items() if model == "vit" else ():
-        if settings.get(key, value) != value:
-            remedy = "Set model.heads to that" if "heads" in key else "Give other weights"
-            refuse_new(f"The weights have {key} = {settings[key]}, and vit has {value}. {remedy}.")
-    if (stated := settings.get("architecture")) and not _PLAIN.fullmatch(str(stated)):
-        refuse_new(
-            f"The weights are of the architecture {stated}, which is not the plain {model}. "
-            f"Give weights of {model}."
-        )
-
-
 def normalisation(folder: Path, channels: int) -> NDArray[Any] | None:
     """[2, channels]: the mean and deviation, on a scale of 0 to 1, that the files beside state."""
-    settings = _settings(folder)
+    settings = architectures.settings(folder)
     timm = settings.get("pretrained_cfg") or {}
     pair = [timm.get(key) or settings.get(f"image_{key}") for key in ("mean", "std")]
     if None in pair:
@@ -96,28 +82,32 @@ def normalisation(folder: Path, channels: int) -> NDArray[Any] | None:
     )
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for file in filter(Path.is_file, (folder / name for name in _SETTINGS)):
-        settings |= found if isinstance(found := files.read_json(file), dict) else {}
-    return settings
-
-
 @functools.cache
 def _fetched(repository: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
         file = Path(hf_hub_download(repository, "model.safetensors"))
-        for name in _SETTINGS:
+        for name in architectures.SETTINGS_FILES:
             with suppress(errors.EntryNotFoundError):
                 hf_hub_download(repository, name)
     except Exception as error:
         raise InputError(
             f"model.pretrained: cannot fetch model.safetensors of {repository} from Hugging Face "
-            f"({type(error).__name__}). Check the name, or give the path of a downloaded file."
+            f"({type(error).__name__}). Check the name, or give the path of a downloaded file. "
+            + KNOWN
         ) from error
     return file
+
+
+def _with_projections_apart(stored: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """By bare names. timm keeps attention's query, key and value in one tensor."""
+    found = {}
+    for name, array in stored.items():
+        parts = ("query", "key", "value") if ".qkv." in name else ("",)
+        for part, piece in zip(parts, np.split(array, 3) if parts[0] else [array], strict=True):
+            found[tensors.bare(name).replace(".qkv.", f".{part}.")] = piece
+    return found
 
 
 def _converted(array: NDArray[Any], leaf: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
@@ -125,17 +115,28 @@ def _converted(array: NDArray[Any], leaf: str, shape: tuple[int, ...]) -> NDArra
         array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
         if array.ndim == len(shape) == 4 and (array.shape[2], shape[2]) == (3, 1):
             array = array.sum(axis=2, keepdims=True)  # the same as feeding grey to each channel
-    if leaf == "positions" and array.shape != shape and array.shape[-1] == shape[-1]:
-        array = _resized_positions(array, shape[1] - 1)
     # Axes may be split, as attention's are into heads, but never swapped.
     theirs, ours = ({1, *accumulate(sides, operator.mul)} for sides in (array.shape, shape))
     is_split = array.ndim != len(shape) and theirs <= ours and max(theirs) == max(ours)
     return array.reshape(shape) if is_split or array.shape == shape else None
 
 
-def _resized_positions(positions: NDArray[Any], patches: int) -> NDArray[Any]:
+def _resized_positions(positions: NDArray[Any], patches: int, is_smoothed: bool) -> NDArray[Any]:
     old, new, width = math.isqrt(positions.shape[1] - 1), math.isqrt(patches), positions.shape[2]
     if new * new != patches:
         raise InputError("A pretrained ViT needs square images. Set data.size to one number.")
-    grid = jax.image.resize(positions[0, 1:].reshape(old, old, width), (new, new, width), "cubic")
-    return np.concatenate([positions[:, :1], np.asarray(grid).reshape(1, -1, width)], axis=1)
+    grid = positions[0, 1:].reshape(old, old, width)
+    if is_smoothed:
+        grid = np.asarray(jax.image.resize(grid, (new, new, width), "cubic"))
+    else:
+        grid = np.einsum("ai,bj,ijc->abc", *[_bicubic(old, new)] * 2, grid, optimize=True)
+    return np.concatenate([positions[:, :1], grid.reshape(1, -1, width)], axis=1)
+
+
+def _bicubic(old: int, new: int) -> NDArray[Any]:
+    """[new, old] weights of PyTorch's: Keys's kernel with a = −0.75, and the edges repeated."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d = np.abs(taps - centres)
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    return np.asarray((weights[..., None] * np.eye(old)[taps.clip(0, old - 1)]).sum(1))

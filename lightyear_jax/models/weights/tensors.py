@@ -1,5 +1,6 @@
 """Opening a safetensors file."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,17 @@ from lightyear_jax.core.errors import InputError
 def read(file: Path) -> dict[str, NDArray[Any]]:
     with _opened(file) as stored:
         return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+
+
+def shapes(file: Path) -> dict[str, list[int]]:
+    """By their `bare` names."""
+    with _opened(file) as stored:
+        return {bare(name): stored.get_slice(name).get_shape() for name in stored.keys()}  # noqa: SIM118
+
+
+def bare(name: str) -> str:
+    """Without the name that transformers gives a classifier's body."""
+    return re.sub(r"^(vit|dinov2|resnet)\.", "", name)
 
 
 def metadata(file: Path) -> dict[str, str]:

@@ -12,7 +12,7 @@ from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.models.adapter import Model
-from lightyear_jax.models.weights import exported, published
+from lightyear_jax.models.weights import architectures, exported, published
 from lightyear_jax.runs.storing import upgrades
 
 
@@ -30,7 +30,7 @@ def _pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, S
         return None, Scales()
     file, white = published.locate(config.model.head.pretrained), dataset.white
     if (about := upgrades.about_export(file)) is None:
-        published.check_settings(file.parent, config.model.name, config.model.options)
+        architectures.check_settings(file.parent, config.model.name, config.model.options)
         weights = published.read(file, config.model.name, model.shapes)
         stated = published.normalisation(file.parent, dataset.x.shape[-1])
         return weights, Scales(None if stated is None or white is None else stated * white)
