@@ -77,7 +77,7 @@ def test_a_kernel_method_evolves_what_is_not_frozen():
 
 @pytest.mark.parametrize("name", slow_but(list(METHODS)[::3], METHODS))
 def test_every_method_holds_frozen_parameters_once(name):
-    divided = {"model.frozen": "Conv_*"} if name.startswith("ntk") else DIVIDED
+    divided = {"model.frozen": "Conv_*"} if name.startswith(("ntk", "fed3r")) else DIVIDED
     more = {"network.dropout": 0.1, "compute.devices": 2}
     placed = Programs(*built(settings_of(name) | DEEP | divided | more), seed=0)
     method, federation, key = placed.method, placed.federation, programs.KEY

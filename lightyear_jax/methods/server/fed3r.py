@@ -39,7 +39,7 @@ class Fed3R(Algorithm):
     would lose λ beside ZᵀZ.
     """
 
-    ridge: float = option(0.01, "λ", gt=0)
+    ridge: float = option(0.01, "weight of the head's squared norm", gt=0)
     clients_per_round: int | None = option(None, "clients sampled; unset: all", ge=1)
     pooling: Pooling = resolved()
 
