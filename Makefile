@@ -17,6 +17,7 @@ $(VENV)/installed: pyproject.toml
 .venv-torch/installed: benchmarks/torch-requirements.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install --quiet --requirement $<
+	.venv-torch/bin/pip install --quiet --no-deps pfl==0.6.0
 	touch $@
 
 # XLA's GPU compiler, in the version of our JAX. It needs no card, but it needs Linux.

@@ -22,7 +22,7 @@ def ntk_update(report: Report, scratch: Path) -> None:
     note = f"{peer['kernel']:.1f} s for J and J Jᵀ; {require_same(peer['difference'], 0.08)}"
     route = report.add("NTK-DFL update, explicit Jacobian", peer, 2 * 1200**2 * 795_100, note)
     report.target("NTK-DFL update: speed over J and J Jᵀ alone", peer["kernel"] / ours, least=200)
-    report.target("NTK-DFL update: speed over the explicit route's", route / ours, least=250)
+    report.target("NTK-DFL update: speed over the explicit route's", route / ours, least=300)
 
 
 def _kernels(

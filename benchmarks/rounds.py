@@ -24,9 +24,9 @@ def machine() -> Figures:
     return {"rate": rate, "device": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 
-def first_round(settings: dict[str, Any], rounds: int = 1) -> Figures:
+def first_round(settings: dict[str, Any], rounds: int = 1, data: Any = None) -> Figures:
     """Or the first few `rounds` together, where their cohorts differ in size."""
-    programs = Programs(*build(settings), seed=0)
+    programs = Programs(*build(settings, data=data), seed=0)
     compile_seconds, step = seconds(programs.stepper, programs.init())
 
     def run(state: Any) -> None:

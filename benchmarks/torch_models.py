@@ -139,16 +139,20 @@ def efficientnet(net: Layers, x: Tensor) -> Tensor:
     return net.dense(net.dropout(swish(net, net.conv(x)).mean((2, 3)), 0.2), "head")
 
 
-def _encoder(net: Layers, x: Tensor, dropout: float, epsilon: float) -> Tensor:
+def _encoder(
+    net: Layers, x: Tensor, dropout: float, epsilon: float, read: slice = slice(None)
+) -> Tensor:
+    """The last block computes only the tokens that are `read`, as ours does."""
     x = net.dropout(x + net.weights["positions"], dropout)
     for i in itertools.takewhile(lambda i: f"before_{i}" in net.weights, itertools.count()):
         attention, y = net.module("", f"attention_{i}"), net.layer_norm(x, f"before_{i}", epsilon)
+        kept = slice(None) if f"before_{i + 1}" in net.weights else read
         heads = [
-            attention.dense(y, part).unflatten(2, (-1, 64)).transpose(1, 2)
-            for part in ("query", "key", "value")
+            attention.dense(tokens, part).unflatten(2, (-1, 64)).transpose(1, 2)
+            for part, tokens in {"query": y[:, kept], "key": y, "value": y}.items()
         ]
         y = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        x = x + net.dropout(attention.dense(y, "out"), dropout)
+        x = x[:, kept] + net.dropout(attention.dense(y, "out"), dropout)
         y = functional.gelu(net.dense(net.layer_norm(x, f"after_{i}", epsilon), f"expand_{i}"))
         x = x + net.dropout(net.dense(net.dropout(y, dropout), f"contract_{i}"), dropout)
     return net.layer_norm(x, "norm", epsilon)
@@ -158,7 +162,7 @@ def vit(net: Layers, x: Tensor) -> Tensor:
     own = net.weights["patches"]
     x = functional.conv2d(x, own["kernel"], own["bias"], own["kernel"].shape[-1])
     x = torch.cat([net.weights["token"].expand(len(x), -1, -1), x.flatten(2).mT], 1)
-    return net.dense(_encoder(net.module("", "encoder"), x, 0, 1e-12)[:, 0], "head")
+    return net.dense(_encoder(net.module("", "encoder"), x, 0, 1e-12, slice(1))[:, 0], "head")
 
 
 def _double_conv(net: Layers, x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from benchmarks.settings import (
     race_rounds,
     round_of,
 )
+from benchmarks.studies import demo, frozen_head, pfl
 
 
 def _against_torch(
@@ -51,7 +52,7 @@ def _against_torch(
 
 def lightyear(report: Report, scratch: Path) -> None:
     name, costs = "LIGHTYEAR round", (CNN_GRADIENT, 8 * CNN_FORWARD)
-    _against_torch(report, scratch, name, LIGHTYEAR, costs, least=1.2)
+    _against_torch(report, scratch, name, LIGHTYEAR, costs, least=2)
     own = LIGHTYEAR | {"model": {"name": "benchmarks.user_models:UserCNN"}}
     entries = {f"{name}, the built-in CNN": LIGHTYEAR, f"{name}, a user's CNN": own}
     built_in, users = race_rounds(report, {k: round_of(v) for k, v in entries.items()})
@@ -179,6 +180,9 @@ WORKLOADS = {
         lightyear,
         dfedavg,
         fedvg,
+        pfl,
+        frozen_head,
+        demo,
         shield,
         imperfect,
         imperfect_sampled,

@@ -49,6 +49,7 @@ _ADAM = {"train.lr": 1e-3, "train.weight_decay": 1e-4, "train.batch_size": 32}
 _UNEQUAL = {**_MLP, **_sgd(0.05, 16), "data.clients": 6, "data.alpha": 0.3}
 _POISONED = {"attack.name": "label_flip", "attack.clients": 1}
 
+PFL = "FedAvg, pfl-research's CIFAR-10 shape"
 CASES = {
     "DFedAvg, MLP": Case(
         {**_GRAPH, **_sgd(0.1, 25, 5), "method.name": "dfedavg"},
@@ -82,7 +83,7 @@ CASES = {
         "resnet",
         (1, 4),
     ),
-    "FedAvg, pfl-research's CIFAR-10 shape": Case(
+    PFL: Case(
         {"model.name": "benchmarks.user_models:PflCNN", **_COLOUR, **_clients(1000, 50)}
         | {**_sgd(0.1, 10), **_cohort("fedavg", 50), "method.weighting": "uniform"},
         {**_clients(6, 20), **_cohort("fedavg", 3), "model.dropout": 0.0},

@@ -79,11 +79,11 @@ def compiled(name: str, small: bool, chunk: int | None) -> Figures:
 
 def _programs(settings: Settings) -> Programs:
     count = settings["data.clients"] * settings.get("data.samples_per_client", 100)
-    data = _images(count, settings.get("data.size", 28), settings.get("data.channels", 1))
+    data = bundled_images(count, settings.get("data.size", 28), settings.get("data.channels", 1))
     return Programs(*build(_ONE_DEVICE | settings, data=data), seed=0)
 
 
-def _images(count: int, side: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
+def bundled_images(count: int, side: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
     """The bundled images, repeated at other shifts until there are enough."""
     dataset, margin = sources.load("fashion_mnist_mini", DataOptions()), (side // 2 - 14,) * 2
     x = np.pad(dataset.x[:count], [(0, 0), margin, margin, (0, 0)]).repeat(channels, axis=3)
