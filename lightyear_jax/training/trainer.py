@@ -10,6 +10,7 @@ import optax
 from flax import struct
 from jax import Array, lax
 
+from lightyear_jax.compute.cpu import dense
 from lightyear_jax.compute.rows import even_chunk, gradient_chunk
 from lightyear_jax.compute.samples import Samples, Step
 from lightyear_jax.core import keys, trees
@@ -142,6 +143,7 @@ class Trainer(struct.PyTreeNode):
                 edited = _with_key(transform, shared(grads), keys.derive(key, "transform"))
                 grads = trees.joined(edited, grads)
             updates, optimizer = rule.update(grads, optimizer, params)
+            updates = updates if samples.lockstep else dense.updated_last(updates)
             return optax.apply_updates(params, updates), buffers, optimizer
 
         optimizer = optimizers.reseeded(optimizer, keys.derive(key, "optimizer"))

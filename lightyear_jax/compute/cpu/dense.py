@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from lightyear_jax.compute.cpu import products
 from lightyear_jax.compute.cpu.convolutions.choice import Convolution
 from lightyear_jax.compute.cpu.windows import Window
+from lightyear_jax.core.trees import Tree
 
 
 def replacement(eqn: Any, x: Array, w: Array) -> Array | None:
@@ -21,3 +24,18 @@ def replacement(eqn: Any, x: Array, w: Array) -> Array | None:
         return None
     width = math.prod(x.shape[free:])
     return Convolution(Window())(x.reshape(-1, width), w.reshape(width, -1)).reshape(result.shape)
+
+
+def updated_last(updates: Tree) -> Tree:
+    """The same, but a large matrix's update waits for the small ones, and is NaN if they are.
+
+    Until the backward pass has surely read a matrix, XLA updates a copy of it.
+    """
+    small = [one for one in jax.tree.leaves(updates) if 0 < one.size < products.MANY_WEIGHTS]
+    mark = sum(one.ravel()[0] for one in small)
+
+    def late(update: Array) -> Array:
+        is_large = update.ndim == 2 and update.size >= products.MANY_WEIGHTS
+        return jnp.where(jnp.isnan(mark), jnp.nan, update) if is_large else update
+
+    return jax.tree.map(late, updates)

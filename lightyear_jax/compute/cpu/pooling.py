@@ -92,7 +92,10 @@ class _Sum(Form):
 
 @dataclass(frozen=True)
 class _Pick(_Sum):
-    """The sum of only one tap of each window, which a third slot of integers names."""
+    """The sum of only one tap of each window, whose number is in a third slot.
+
+    It is a float, since beside an integer XLA picks from 16 or 32 channels six times as slowly.
+    """
 
     per_image: ClassVar[tuple[bool, ...]] = (True, True, True)
 
@@ -111,7 +114,8 @@ def _to_inputs(window: Window, g: Array, chosen: Array | None = None) -> Array:
     for outputs, taps in zip(*np.divmod(window.readers.T, math.prod(window.taps)), strict=True):
         term = windows.read(g, outputs)
         if chosen is not None:
-            term = jnp.where(windows.read(chosen, outputs.clip(0)) == taps[None, :, None], term, 0)
+            wanted = taps.astype(g.dtype)[None, :, None]
+            term = jnp.where(windows.read(chosen, outputs.clip(0)) == wanted, term, 0)
         terms.append(term)
     return windows.total(terms)
 
@@ -137,7 +141,7 @@ def _maximum(window: Window, x: Array) -> Array:
 
 @apart(static=1)
 def _first_largest(window: Window, x: Array, largest: Array) -> Array:
-    chosen = jnp.zeros(largest.shape, np.int32)
+    chosen = jnp.zeros_like(largest)
     for tap, column in reversed(list(enumerate(window.table.T))):
         chosen = jnp.where(windows.read(x, column, -np.inf) == largest, tap, chosen)
     return chosen

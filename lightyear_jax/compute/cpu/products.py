@@ -7,13 +7,16 @@ from lightyear_jax.compute.cpu.fusion import apart
 
 MANY_ROWS = 256
 MANY_WEIGHTS = 2**18
+_LANES = 16  # a product with fewer columns than a register holds is slower, not faster
 
 
 def over_columns(rows: Array, weights: Array) -> Array:
     """rows @ weightsᵀ. XLA repacks the right operand, so weights that outweigh few rows go left."""
     if rows.shape[-2] > 64 or weights.size < MANY_WEIGHTS:
         return _product("...ik,...jk->...ij", rows, weights)
-    return transposed(_product("...ik,...jk->...ij", weights, rows))
+    count = rows.shape[-2]
+    whole = jnp.pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, -count % _LANES), (0, 0)])
+    return transposed(_product("...ik,...jk->...ij", weights, whole))[..., :count, :]
 
 
 def over_rows(a: Array, b: Array) -> Array:

@@ -69,6 +69,9 @@ def choose(window: Window, slot: int, images: int, channels: int, filters: int) 
         return patches, window
     if slot == FILTER and is_strided and channels >= direct.NARROW:
         return patches, window
+    is_wide_stem = channels <= direct.COLOURS and filters > direct.NARROW
+    if slot == FILTER and is_wide_stem and (is_strided or channels > 1):
+        return patches, window
     return direct, window
 
 
