@@ -34,7 +34,6 @@ _STYLE: Any = {
     "pdf.fonttype": 42,
     "text.parse_math": False,  # a dollar sign in a label is text
     "savefig.dpi": 200,
-    "savefig.bbox": "tight",  # a long name widens the page, and is never cut
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
@@ -60,8 +59,7 @@ class Figures:
             for name in _NAMES:
                 for page, figure in enumerate(getattr(self, name)(), 1):
                     path = folder / (name if page == 1 else f"{name}-{page}")
-                    figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
-                    figure.savefig(path.with_suffix(".png"))
+                    _save(figure, path)
                     written.append(path.with_suffix(".png"))
         return written
 
@@ -288,3 +286,14 @@ _NAMES = (
     *("overview", "curves", "bytes", "attackers", "epsilon"),
     *("leaderboard", "classes", "confusion", "cases", "trust", "acceptance", "class_mix"),
 )
+
+
+def _save(figure: Figure, path: Path) -> None:
+    """Laid out once for both files. A long name widens the page, and is never cut."""
+    figure.set_dpi(mpl.rcParams["savefig.dpi"])
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+    page = figure.get_tightbbox().padded(0.1)
+    figure.savefig(path.with_suffix(".pdf"), bbox_inches=page, metadata={"CreationDate": None})
+    figure.savefig(path.with_suffix(".png"), bbox_inches=page)
