@@ -191,8 +191,13 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Sharing out a replicated array among the devices compiles a program for each shape.
+    whole = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    handlers = ocp.type_handlers.create_type_handler_registry((jax.Array, whole))
     # Weights hardly compress, and trying takes most of a save's time.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=handlers)
+    )
 
 
 def _checksums(folder: Path, sync: bool = False) -> dict[str, int]:
