@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from lightyear_jax.compute.mapping import AXIS, ClientAxis
+from lightyear_jax.compute.rows import map_rows
 from lightyear_jax.compute.samples import Listing, Samples, Split
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Variables
@@ -25,6 +26,7 @@ from lightyear_jax.runs.placing import devices
 
 _MOST_OF_MEMORY = 1 / 8  # for each body, whose features the host holds too
 _BODIES_KEPT = 2
+_CHUNKS_A_CALL = 16  # on a CPU, each call pays the system for fresh pages
 _found: WeakKeyDictionary[Dataset, dict[Any, dict[bytes, Rows]]] = WeakKeyDictionary()
 """For as long as a dataset lives, as through a sweep: each body's features of each image."""
 
@@ -139,25 +141,32 @@ class Body:
         return split.replace(features=features, head_model=self._head)
 
     def _computed(self, x: Rows, rows: list[int]) -> Iterable[Rows]:
-        shape = (self._axis.mesh.size, self._chunk)
-        for start in range(0, len(rows), np.prod(shape)):
-            taken = rows[start : start + np.prod(shape)]
-            pixels = place(x[np.resize(taken, shape)], self._axis.sharded)
+        count = int(self._axis.mesh.size)
+        capacity = self._chunk * (1 if self._arrays.axis.lockstep else _CHUNKS_A_CALL)
+        for start in range(0, len(rows), count * capacity):
+            taken = rows[start : start + count * capacity]
+            pixels = place(x[np.resize(taken, (capacity, count)).T], self._axis.sharded)
+            size = np.int32(-(-len(taken) // count))
             with plugins.blame_user_code():
-                found = _features(self._head, self._axis, pixels, self._placed)
-            yield from np.asarray(found).reshape(-1, self._head.width)[: len(taken)]
+                found = _features(self._head, self._axis, self._chunk, pixels, size, self._placed)
+            yield from np.asarray(found).swapaxes(0, 1).reshape(count * capacity, -1)[: len(taken)]
 
     @functools.cached_property
     def _placed(self) -> Any:
         return jax.tree.map(lambda array: place(array, self._axis.replicated), self._constants)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _features(head: AfterBody, axis: ClientAxis, pixels: Array, constants: Any) -> Array:
-    def of_batch(x: Array, weights: Variables, statistics: tuple[Array, Array]) -> Array:
-        return head.body(weights, Samples(x, x, len(x), *statistics).standardised(x))  # type: ignore[arg-type]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _features(
+    head: AfterBody, axis: ClientAxis, chunk: int, pixels: Array, size: Any, constants: Any
+) -> Array:
+    """Of the first `size` of each device's `pixels`."""
 
-    return axis.map(of_batch, pixels, shared=constants)  # type: ignore[no-any-return]
+    def on_device(x: Array, size: Array, weights: Variables, scales: tuple[Array, Array]) -> Any:
+        standardised = Samples(x, x, size, *scales).standardised
+        return map_rows(lambda batch: head.body(weights, standardised(batch)), x, size, chunk)
+
+    return axis.map(on_device, pixels, shared=(size, *constants))  # type: ignore[no-any-return]
 
 
 def _digest(*arrays: Rows) -> bytes:
