@@ -60,4 +60,5 @@ check-device:
 
 test-device:
 	LIGHTYEAR_TEST_PLATFORM=$(PLATFORM) $(DEVICE_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 \
-		--dist worksteal -m 'not slow' tests/methods tests/stages tests/training tests/kernels tests/links $(ARGS)
+		--dist worksteal -m 'not slow' tests/methods tests/stages tests/training tests/kernels tests/links \
+		tests/runs/test_company.py::test_each_run_equals_the_one_made_alone $(ARGS)

@@ -92,6 +92,15 @@ def test_ntk_dfl_holds_little_beside_its_kernels():
 
 
 @with_the_compiler
+def test_eight_runs_share_their_launches():
+    one = {"data.partition": "iid", "method.name": "lightyear"}
+    alone, eight = Cost.of_configs([one, one | {"compute.runs": 8}])
+    assert eight.launches < 2 * alone.launches
+    assert eight.flops == pytest.approx(8 * alone.flops, rel=0.01)
+    assert eight.figures["peak"] < 2 * 8 * alone.figures["plan"]
+
+
+@with_the_compiler
 def test_no_method_waits_for_the_host_but_those_that_solve():
     fitting = {"fedbn": {"model.name": "cnn", "model.batch_norm": True}}
     costs = Cost.of_configs([{"method.name": name} | fitting.get(name, {}) for name in METHODS])

@@ -21,7 +21,7 @@ from lightyear_jax.data import splits
 from lightyear_jax.data.dataset import Subset
 from lightyear_jax.methods.rounds.method import layout
 from lightyear_jax.models.zoo.small import MLP
-from lightyear_jax.runs.placing.compiled import Programs
+from lightyear_jax.runs.placing.compiled import Programs, compiled_side_by_side
 from lightyear_jax.runs.preparing.experiment import Experiment, prepare
 
 KERNEL_SIDE = 20_000
@@ -95,7 +95,10 @@ def _of_experiment(experiment: Experiment, keep: str | None = None) -> Figures:
     axis = experiment.arrays.axis
     state = jax.tree.map(_placed, layout(axis), programs.state_shapes())
     started = time.process_time()
-    compiled = programs.compiled_step(state)
+    if runs := experiment.config.compute.runs:
+        compiled = compiled_side_by_side([programs] * runs, (state,) * runs)
+    else:
+        compiled = programs.compiled_step(state)
     figures = _figures(compiled, (state, programs.federation), started, keep, _runs(experiment))
     return figures | {"plan": experiment.footprint.device}
 

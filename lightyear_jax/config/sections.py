@@ -54,6 +54,9 @@ class ComputeOptions(Options):
     chunk: int | None = option(
         None, "clients vmapped at once; unset: as many as fit, and 1 on a CPU", ge=1
     )
+    runs: int | None = option(
+        None, "a sweep's runs vmapped at once; unset: as is fastest, and 1 on a CPU", ge=1
+    )
     matmul: Literal["auto", "tf32", "bfloat16", "full"] = option(
         "auto", "precision of float32 products; auto is TF32 on a GPU, and bfloat16 on a TPU"
     )

@@ -2,13 +2,15 @@
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.data.client_arrays import place
 from lightyear_jax.host import machine, plugins
@@ -82,6 +84,27 @@ class Programs:
         return _compile(fn, structure, shapes, shardings, donated, static, self._deterministic)
 
 
+def side_by_side(
+    runs: Sequence[Programs], states: tuple[State, ...]
+) -> Callable[[tuple[State, ...]], tuple[tuple[State, ...], tuple[Info, ...]]]:
+    """One round of each of the `runs`, which have the same `compiled_step`, in one call."""
+    if len(runs) == 1:
+        alone = runs[0].stepper(*states)
+        return lambda states: tuple(zip(alone(*states)))  # type: ignore[return-value]
+    step, fixed = compiled_side_by_side(runs, states), _beside_states(runs)
+    return lambda states: step(states, fixed)
+
+
+def compiled_side_by_side(runs: Sequence[Programs], states: tuple[State, ...]) -> Any:
+    first = runs[0]
+    shardings = ((first._layout,) * len(runs), first.federation.axis.replicated)
+    return first._compiled(_steps, (states, _beside_states(runs)), shardings, (0,))
+
+
+def _beside_states(runs: Sequence[Programs]) -> tuple[Tree, ...]:
+    return tuple((run.method, run._seed, run.federation) for run in runs)
+
+
 def _make_room() -> None:
     """Each CPU kernel maps regions of memory, and XLA aborts when the system has no more.
 
@@ -116,6 +139,14 @@ def _init(method: Method, seed: Array, federation: Federation) -> State:
 
 def _step(method: Method, seed: Array, state: State, federation: Federation) -> tuple[State, Info]:
     return method.step(jax.random.key(seed), state, federation)
+
+
+def _steps(states: tuple[State, ...], fixed: tuple[Tree, ...]) -> Tree:
+    state, (method, seed, federation) = (
+        jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs) for runs in (states, fixed)
+    )
+    stacks = jax.vmap(_step)(method, seed, state, federation)
+    return tuple(tuple(trees.take(stack, run) for run in range(len(states))) for stack in stacks)
 
 
 def _global_model(method: Method, state: State, federation: Federation) -> Variables:

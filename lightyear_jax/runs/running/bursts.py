@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from lightyear_jax.methods import Info, State
+from lightyear_jax.core.trees import Tree
 from lightyear_jax.runs.placing import devices
 
 _MOST_SECONDS = 2  # a stop signal waits this long
@@ -21,8 +21,8 @@ def length(wanted: int, seconds: float | None) -> int:
 
 
 def run(
-    step: Callable[[State], tuple[State, Info]], state: State, rounds: int
-) -> tuple[State, list[tuple[Info, float]]]:
+    step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, rounds: int
+) -> tuple[Tree, list[tuple[Tree, float]]]:
     """The last state, and each round's info and seconds.
 
     A round's time starts when it is sent or when the one before ends, whichever is later.

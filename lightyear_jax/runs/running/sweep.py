@@ -4,17 +4,18 @@ import contextlib
 import json
 import re
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lightyear_jax.config import loading
 from lightyear_jax.config.grid import Cell
 from lightyear_jax.config.loading import LoadedConfig
-from lightyear_jax.core.errors import InputError
+from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, progress
 from lightyear_jax.runs.placing import devices
-from lightyear_jax.runs.running import runner
+from lightyear_jax.runs.running import company, runner
+from lightyear_jax.runs.running.run import Run, Watcher
 from lightyear_jax.runs.storing.folder import (
     DamagedError,
     Record,
@@ -70,23 +71,35 @@ def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
         name = job.name or str(job.cell)
         ordered[name] = max(ordered[name], job, key=lambda job: job.cell.config.run.rounds)
     mine = list(ordered.values())[shard[0] :: shard[1]]
-    failures = 0
+    done = failures = 0
     with progress.bars() as bars:
         task = bars.add_task("", total=len(mine))
-        for done, job in enumerate(mine):
-            bars.update(task, description=str(job.cell))
+        for family in _families(mine):
 
-            def watch(line: Record, done: int = done, job: Job = job) -> None:
-                bars.update(task, completed=done + line["round"] / job.cell.config.run.rounds)
+            def watch(line: Record, rounds: int = family[0].cell.config.run.rounds) -> None:
+                bars.advance(task, 1 / rounds)
 
-            if problem := job.refusal or _attempt(job, out, watch):
-                failures += 1
-                progress.console.print(f"{job.cell}: {problem}")
-            bars.update(task, completed=done + 1, description="")
+            bars.update(task, description=str(family[0].cell))
+            if len(family) > 1:
+                _attempt_together(family, out, watch)
+            for job in family:
+                if problem := job.refusal or _attempt(job, out, watch):
+                    failures += 1
+                    progress.console.print(f"{job.cell}: {problem}")
+            done += len(family)
+            bars.update(task, completed=done, description="")
     if shard[1] == 1:
         with contextlib.suppress(OSError):
             (out / "problems").rmdir()
     return failures
+
+
+def _families(jobs: list[Job]) -> list[list[Job]]:
+    """Jobs that differ only in seeds and floats, where those may share a program."""
+    found = defaultdict(list)
+    for place, job in enumerate(jobs):
+        found[(job.loaded and company.family(job.loaded.config)) or place].append(job)
+    return list(found.values())
 
 
 def _name(loaded: LoadedConfig) -> str:
@@ -146,16 +159,51 @@ def _write_manifest(jobs: list[Job], out: Path) -> None:
     files.write_atomically(out / "sweep.json", json.dumps(manifest, indent=1))
 
 
-def _attempt(job: Job, out: Path, watch: runner.Watcher) -> str | None:
+def _attempt_together(jobs: list[Job], out: Path, watch: Watcher) -> None:
+    """Finish the jobs a roomful at a time. One that is refused, or fails, is left to `_attempt`."""
+    waiting = deque(jobs)
+    try:
+        while waiting:
+            _finish_roomful(waiting, out, watch)
+    except OSError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        warn(f"Runs that shared a program go on alone, after {type(error).__name__}: {cause}")
+
+
+def _finish_roomful(waiting: deque[Job], out: Path, watch: Watcher) -> None:
+    by_program, held, room = defaultdict(list), 0, len(waiting)
+    with contextlib.ExitStack() as locks:
+        while waiting and held < room:
+            job = waiting.popleft()
+            folder = RunFolder(out / "runs" / str(job.name))
+            with contextlib.suppress(InputError):
+                if job.loaded and not _is_finished(job, folder):
+                    experiment = runner.prepare_for(folder.path, job.loaded)
+                    locks.enter_context(runner.holding(folder, experiment))
+                    if not runner.is_finished(folder, experiment.config):
+                        run = Run(experiment, folder)
+                        by_program[id(run.program)].append(run)
+                        held, room = held + 1, min(room, company.room(experiment))
+        for runs in by_program.values():
+            company.finish(runs, watch)
+
+
+def _is_finished(job: Job, folder: RunFolder) -> bool:
+    config = job.cell.config
+    is_ahead = config.run.rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
+    return is_ahead or bool(folder.config and runner.is_finished(folder, config))
+
+
+def _attempt(job: Job, out: Path, watch: Watcher) -> str | None:
     """Run a job unless it is finished. What stops it goes under `problems/`, and is returned."""
     assert job.loaded is not None
     assert job.name is not None
     folder, note = RunFolder(out / "runs" / job.name), out / "problems" / f"{job.name}.txt"
-    rounds = job.cell.config.run.rounds
     try:
         note.unlink(missing_ok=True)
-        is_ahead = rounds < (folder.summary or {}).get("round", 0) <= len(folder.metrics)
-        if is_ahead or (folder.config and runner.is_finished(folder, job.cell.config)):
+        if _is_finished(job, folder):
             folder.check_same_run(job.loaded.identity, job.loaded.code)
         else:
             runner.execute(runner.prepare_for(folder.path, job.loaded), folder.path, watch)
