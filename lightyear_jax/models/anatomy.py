@@ -33,10 +33,9 @@ class Anatomy:
         self._outputs = jaxprs.variables_in(jaxpr.outvars)
         self._order = {id(eqn): index for index, eqn in enumerate(jaxpr.eqns)}
         self._readers: dict[Any, list[Any]] = defaultdict(list)
-        for eqn in reversed(jaxpr.eqns):  # only equations that reach the output count
-            if any(var in self._outputs or self._readers[var] for var in eqn.outvars):
-                for var in jaxprs.variables_in(eqn.invars):
-                    self._readers[var].append(eqn)
+        for eqn in reversed(jaxprs.leading_to(jaxpr.outvars, jaxpr.eqns)):
+            for var in jaxprs.variables_in(eqn.invars):
+                self._readers[var].append(eqn)
 
     def parameters(self, layers: Sequence[str] | None = None) -> list[str]:
         """The names of the float parameters within `layers`; of all layers by default."""
