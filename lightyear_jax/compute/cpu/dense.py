@@ -31,11 +31,14 @@ def updated_last(updates: Tree) -> Tree:
 
     Until the backward pass has surely read a matrix, XLA updates a copy of it.
     """
-    small = [one for one in jax.tree.leaves(updates) if 0 < one.size < products.MANY_WEIGHTS]
-    mark = sum(one.ravel()[0] for one in small)
 
-    def late(update: Array) -> Array:
-        is_large = update.ndim == 2 and update.size >= products.MANY_WEIGHTS
-        return jnp.where(jnp.isnan(mark), jnp.nan, update) if is_large else update
+    def is_large(update: Array) -> bool:
+        return update.ndim == 2 and update.size >= products.MANY_WEIGHTS
 
-    return jax.tree.map(late, updates)
+    leaves = jax.tree.leaves(updates)
+    if not any(map(is_large, leaves)):
+        return updates
+    mark = sum(one.ravel()[0] for one in leaves if 0 < one.size < products.MANY_WEIGHTS)
+    return jax.tree.map(
+        lambda one: jnp.where(jnp.isnan(mark), jnp.nan, one) if is_large(one) else one, updates
+    )
