@@ -21,7 +21,7 @@ from lightyear_jax.data import splits
 from lightyear_jax.data.dataset import Subset
 from lightyear_jax.methods.rounds.method import layout
 from lightyear_jax.models.zoo.small import MLP
-from lightyear_jax.runs.placing.compiled import Programs, compiled_side_by_side
+from lightyear_jax.runs.placing.compiled import Programs, compiled_together
 from lightyear_jax.runs.preparing.experiment import Experiment, prepare
 
 KERNEL_SIDE = 20_000
@@ -96,7 +96,7 @@ def _of_experiment(experiment: Experiment, keep: str | None = None) -> Figures:
     state = jax.tree.map(_placed, layout(axis), programs.state_shapes())
     started = time.process_time()
     if runs := experiment.config.compute.runs:
-        compiled = compiled_side_by_side([programs] * runs, (state,) * runs)
+        compiled = compiled_together([programs] * runs, (state,) * runs)
     else:
         compiled = programs.compiled_step(state)
     figures = _figures(compiled, (state, programs.federation), started, keep, _runs(experiment))

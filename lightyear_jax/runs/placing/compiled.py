@@ -84,18 +84,18 @@ class Programs:
         return _compile(fn, structure, shapes, shardings, donated, static, self._deterministic)
 
 
-def side_by_side(
+def stepper_together(
     runs: Sequence[Programs], states: tuple[State, ...]
 ) -> Callable[[tuple[State, ...]], tuple[tuple[State, ...], tuple[Info, ...]]]:
     """One round of each of the `runs`, which have the same `compiled_step`, in one call."""
     if len(runs) == 1:
         alone = runs[0].stepper(*states)
         return lambda states: tuple(zip(alone(*states)))  # type: ignore[return-value]
-    step, fixed = compiled_side_by_side(runs, states), _beside_states(runs)
+    step, fixed = compiled_together(runs, states), _beside_states(runs)
     return lambda states: step(states, fixed)
 
 
-def compiled_side_by_side(runs: Sequence[Programs], states: tuple[State, ...]) -> Any:
+def compiled_together(runs: Sequence[Programs], states: tuple[State, ...]) -> Any:
     first = runs[0]
     shardings = ((first._layout,) * len(runs), first.federation.axis.replicated)
     return first._compiled(_steps, (states, _beside_states(runs)), shardings, (0,))

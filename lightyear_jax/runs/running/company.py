@@ -66,7 +66,7 @@ class _Company:
         for group in [tuple(runs)] if is_shared else zip(runs):
             states = tuple(run.state for run in group)
             if group not in self._steps:
-                self._steps[group] = compiled.side_by_side([r.programs for r in group], states)
+                self._steps[group] = compiled.stepper_together([r.programs for r in group], states)
             count = bursts.length(
                 min(run.rounds_to_pause for run in group), _seconds_of_a_round(group)
             )
