@@ -19,6 +19,7 @@ class Hoisted:
 
     def __init__(self, fn: Callable[..., Tree], first: Tree, *rest: Tree, most_bytes: int) -> None:
         self._program = jaxprs.trace(fn, first, *rest)
+        self.shapes = self._program.result
         jaxpr, count = self._program.jaxpr, len(jax.tree.leaves(first))
         early, late = set(jaxpr.invars[:count]), set(jaxpr.invars[count:])
         read_late, self._early = jaxprs.variables_in(jaxpr.outvars), []

@@ -94,6 +94,43 @@ def distance(a: Tree, b: Tree) -> Array:
     return norm(subtract(floats(a), floats(b)))
 
 
+def shortening(lengths: Tree, limits: Tree) -> Tree:
+    """For each leaf, the factor min(1, limit/length)."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(a > b, b / jnp.where(a > b, a, 1), 1), lengths, limits
+    )
+
+
+def restrained(tree: Tree, around: Tree, limits: Tree) -> Tree:
+    """`tree`, with each leaf within its limit of `around`, and its units as long as they are there.
+
+    A unit is what one index of the last axis holds, in a leaf of two axes or more.
+
+    >>> restrained(jnp.array([[0.0], [9.0]]), jnp.array([[1.0], [0.0]]), 99.0).tolist()
+    [[0.0], [1.0]]
+    """
+
+    def one(leaf: Array, centre: Array, limit: Array) -> Array:
+        moved = centre + (leaf - centre) * shortening(distance(leaf, centre), limit)
+        if leaf.ndim < 2:
+            return jnp.asarray(moved)
+        others = tuple(range(leaf.ndim - 1))
+        wanted, found = (root((a**2).sum(others, keepdims=True)) for a in (centre, moved))
+        return jnp.asarray(moved * (wanted / jnp.where(found > 0, found, 1)))
+
+    return jax.tree.map(one, tree, around, limits)
+
+
+def with_random_signs(key: Array, tree: Tree) -> Tree:
+    """`tree`, with a sign drawn for each index of a leaf's last axis."""
+
+    def flipped(key: Array, leaf: Array) -> Array:
+        shape = (1,) * (leaf.ndim - 1) + leaf.shape[-1:]
+        return leaf * jax.random.rademacher(key, shape, leaf.dtype)
+
+    return map_random(flipped, key, tree)
+
+
 def is_finite(tree: Tree) -> Array:
     """Whether the tree's norm is finite. Weights of 1e30 fail, as any product of them would."""
     return jnp.isfinite(norm(tree))

@@ -15,7 +15,7 @@ from lightyear_jax.compute.samples import Samples, map_clients
 from lightyear_jax.core import trees
 from lightyear_jax.core.trees import Tree
 
-Scorers = Callable[[Samples, Tree], Callable[[Tree], Array]]
+Scorers = Callable[[Samples, Tree], Callable[[Tree], Tree]]
 """(a client's samples, its row of a stack) -> its function of what one neighbour sent."""
 
 _GATHER_OVER_PRODUCT = 32  # gathering one model costs about as much as this many rows of a product
@@ -65,11 +65,14 @@ class Exchange:
         """With nothing in the other slots."""
         return replace(self, mask=self.mask & slots)
 
-    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
-        """[clients, degree]: each client's score of sent[j] in the slots `among`, else NaN."""
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Tree:
+        """[clients, degree]: each client's score of sent[j] in the slots `among`, else NaN.
 
-        def score(own: Tree, theirs: Tree) -> Array:
-            return jnp.asarray(scorer(*own)(theirs), jnp.float32)
+        A score that is a tree of numbers gives a tree of such arrays.
+        """
+
+        def score(own: Tree, theirs: Tree) -> Tree:
+            return _as_scores(scorer(*own)(theirs))
 
         own = (samples, own)
         # Every device's block is visited apart, and would repeat what a scorer does beforehand.
@@ -79,11 +82,13 @@ class Exchange:
         prepared = self.axis.map(hoisted.prepare, own)
 
         def visitor(own: Tree) -> Visit:
-            return lambda row, slot, theirs: row.at[slot].set(hoisted.finish(*own, theirs))
+            return lambda row, slot, theirs: jax.tree.map(
+                lambda row, one: row.at[slot].set(one), row, hoisted.finish(*own, theirs)
+            )
 
         blank = jnp.full(self.mask.shape[1], jnp.nan, jnp.float32)
-        scores = self.axis.fold_neighbours(
-            lambda _: blank,
+        return self.axis.fold_neighbours(
+            lambda _: jax.tree.map(lambda _: blank, hoisted.shapes),
             visitor,
             (prepared, own),
             self.sent,
@@ -91,18 +96,23 @@ class Exchange:
             among,
             costly=True,
         )
-        return jnp.asarray(scores)
 
-    def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
-        """base_weight_i · base_i + Σ_j w_ij sent_j. A neighbour of weight zero is never read."""
+    def add(self, base: Tree, weights: Tree, base_weight: Array | None = None) -> Tree:
+        """base_weight_i · base_i + Σ_j w_ij sent_j. A neighbour of weight zero is never read.
+
+        `weights` is [clients, degree], or a tree with such an array for each tensor.
+        """
 
         def start(own: Tree) -> Tree:
             return own[0] if base_weight is None else trees.scale(own[0], own[2])
 
         def visitor(own: Tree) -> Visit:
-            return lambda total, slot, theirs: trees.add(total, theirs, own[1][slot])
+            return lambda total, slot, theirs: jax.tree.map(
+                lambda w, total, theirs: trees.add(total, theirs, w[slot]), own[1], total, theirs
+            )
 
-        own, active = (base, weights, base_weight), self.mask & (weights != 0)
+        own = (base, weights, base_weight)
+        active = self.mask & (jnp.stack(jax.tree.leaves(weights)) != 0).any(0)
         return self.axis.fold_neighbours(start, visitor, own, self.sent, self.neighbours, active)
 
     def mix(self, base: Tree, weights: Array) -> Tree:
@@ -111,33 +121,37 @@ class Exchange:
 
 
 class _BatchedExchange(Exchange):
-    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Tree:
         """On a dense graph all clients score one sender at a time, which is one large batch."""
         axis, clients, degree = self.axis, self.senders or len(self.mask), self.mask.shape[1]
 
-        def of_client(samples: Samples, own: Tree, ids: Array, block: Tree) -> Array:
+        def of_client(samples: Samples, own: Tree, ids: Array, block: Tree) -> Tree:
             score = scorer(samples, own)
             if 2 * degree >= clients:
                 everyone = jnp.arange(clients)
-                scores = lax.map(lambda j: score(axis.broadcast(block, j)), everyone)[ids]
-            else:
-                scores = lax.map(lambda j: score(axis.fetch(trees.take, block, j)), ids)
-            return jnp.asarray(scores, jnp.float32)
+                return trees.take(lax.map(lambda j: score(axis.broadcast(block, j)), everyone), ids)
+            return lax.map(lambda j: score(axis.fetch(trees.take, block, j)), ids)
 
         scores = map_clients(axis, of_client, samples, own, self.neighbours, blocks=(self.sent,))
-        return jnp.where(among, scores, jnp.nan)
+        return jax.tree.map(lambda one: jnp.where(among, one, jnp.nan), _as_scores(scores))
 
-    def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
+    def add(self, base: Tree, weights: Tree, base_weight: Array | None = None) -> Tree:
         clients, degree = self.mask.shape
         added = _by_product if clients <= _GATHER_OVER_PRODUCT * degree else _by_gathers
 
-        def take_in(total: Tree, block: Tree, first: Array, ids: Array, weights: Array) -> Tree:
+        def take_in(total: Tree, block: Tree, first: Array, ids: Array, weights: Tree) -> Tree:
             rows = (ids - first).clip(0, len(ids) - 1)
-            return added(total, block, rows, jnp.where(rows == ids - first, weights, 0))
+            here = rows == ids - first
+            return jax.tree.map(
+                lambda w, a, b: added(a, b, rows, jnp.where(here, w, 0)),
+                weights,
+                total,
+                block,
+            )
 
         if base_weight is not None:
             base = jax.tree.map(lambda leaf: trees.along_rows(base_weight, leaf) * leaf, base)
-        weights = jnp.where(self.mask, weights, 0).astype(jnp.float32)
+        weights = jax.tree.map(lambda w: jnp.where(self.mask, w, 0).astype(jnp.float32), weights)
         return self.axis.fold_blocks(take_in, base, self.sent, self.neighbours, weights)
 
 
@@ -158,20 +172,27 @@ class TailoredExchange(Exchange):
         whole = (exchange.axis, exchange.sent, exchange.neighbours, exchange.mask)
         return cls(*whole, exchange.among(~forged), tailored, forged & exchange.mask)
 
-    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Array:
-        def score(samples: Samples, own: Tree, theirs: Tree) -> Array:
-            return jnp.asarray(scorer(samples, own)(theirs), jnp.float32)
+    def scores(self, scorer: Scorers, samples: Samples, own: Tree, among: Array) -> Tree:
+        def score(samples: Samples, own: Tree, theirs: Tree) -> Tree:
+            return _as_scores(scorer(samples, own)(theirs))
 
         asked = among & self.forged
         only = (asked.any(1), samples.profile)
         once = map_clients(self.axis, score, samples, own, self.tailored, only=only)
         others = self.plain.scores(scorer, samples, own, among & ~self.forged)
-        return jnp.where(asked, once[:, None], others)
+        return jax.tree.map(lambda a, b: jnp.where(asked, a[:, None], b), once, others)
 
-    def add(self, base: Tree, weights: Array, base_weight: Array | None = None) -> Tree:
+    def add(self, base: Tree, weights: Tree, base_weight: Array | None = None) -> Tree:
+        def added(weights: Array, total: Tree, tailored: Tree) -> Tree:
+            weight = jnp.where(self.forged, weights, 0).sum(1).astype(jnp.float32)
+            return trees.where(weight != 0, jax.vmap(trees.add)(total, tailored, weight), total)
+
         total = self.plain.add(base, weights, base_weight)
-        weight = jnp.where(self.forged, weights, 0).sum(1).astype(jnp.float32)
-        return trees.where(weight != 0, jax.vmap(trees.add)(total, self.tailored, weight), total)
+        return jax.tree.map(added, weights, total, self.tailored)
+
+
+def _as_scores(found: Tree) -> Tree:
+    return jax.tree.map(lambda one: jnp.asarray(one, jnp.float32), found)
 
 
 def _by_product(total: Tree, block: Tree, rows: Array, weights: Array) -> Tree:

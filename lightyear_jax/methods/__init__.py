@@ -20,6 +20,7 @@ from lightyear_jax.methods.rounds.server_round import ServerRound
 from lightyear_jax.methods.rules import PeerRule, ServerRule
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.training.losses import proximal
+from lightyear_jax.training.paired import Rise
 from lightyear_jax.training.trainer import Trainer
 
 # isort: split
@@ -121,6 +122,7 @@ __all__ = [
     "Pooled",
     "Pooling",
     "QgMomentum",
+    "Rise",
     "Samples",
     "ScClip",
     "Scaffold",

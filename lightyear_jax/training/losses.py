@@ -51,6 +51,24 @@ def per_image(logits: Array, y: Array, class_weights: Array | None, options: Tra
     return losses + soft_dice_loss(logits, y) if options.loss == "cross_entropy_dice" else losses
 
 
+def soft_errors(logits: Array, y: Array, class_weights: Array | None, softness: float) -> Array:
+    """[batch] smooth error rates: σ((the best other class's logit − the true one's)/softness).
+
+    They are means over an image's pixels or labels, and 0 for a regression.
+    """
+    if Task.of(y) is Task.REGRESSION:
+        return jnp.zeros(len(y))
+    if not Task.of(y).picks_one_class:
+        errors = jax.nn.sigmoid(jnp.where(y, -logits, logits) / softness)
+        return (
+            errors * (1 if class_weights is None else jnp.where(y, class_weights[None], 1))
+        ).mean(1)
+    is_true = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
+    leads = jnp.where(is_true, -jnp.inf, logits).max(-1) - jnp.where(is_true, logits, 0).sum(-1)
+    errors = jax.nn.sigmoid(leads / softness) * (1 if class_weights is None else class_weights[y])
+    return jnp.where(is_true.any(-1), errors, 0).reshape(len(y), -1).mean(1)
+
+
 def outputs_for(logits: Array, y: Array) -> Array:
     """Without the zero that a model puts before a sole output, where that is a quantity."""
     return logits[:, -y.shape[1] :] if Task.of(y) is Task.REGRESSION else logits

@@ -32,6 +32,7 @@ class Trainer(struct.PyTreeNode):
 
     Attributes:
       poison: what an attacker does to each training batch.
+      steer: what it does to each of the optimiser's steps.
       after_first_layer: the rest of the model, if its first layer is best trained in sample space.
       rounds: the length of the run, if the schedule depends on it.
 
@@ -46,6 +47,7 @@ class Trainer(struct.PyTreeNode):
     poison: Poison | None = struct.field(pytree_node=False, default=None)
     after_first_layer: AfterFirstLayer | None = struct.field(pytree_node=False, default=None)
     rounds: int | None = None
+    steer: Callable[[Tree], Tree] | None = struct.field(pytree_node=False, default=None)
 
     def learning_rate(self, round: Array | int) -> Array:
         """lr · lr_decay^t · s(t) · min(1, (t + 1)/(w + 1)), in round t from 0, with w of warm-up.
@@ -143,6 +145,8 @@ class Trainer(struct.PyTreeNode):
                 edited = _with_key(transform, shared(grads), keys.derive(key, "transform"))
                 grads = trees.joined(edited, grads)
             updates, optimizer = rule.update(grads, optimizer, params)
+            if self.steer:
+                updates = trees.joined(self.steer(shared(updates)), updates)
             updates = updates if samples.lockstep else dense.updated_last(updates)
             return optax.apply_updates(params, updates), buffers, optimizer
 
@@ -160,6 +164,11 @@ class Trainer(struct.PyTreeNode):
         others = frozenset(trees.named_leaves({"params": joined["params"]})) - names
         model = Divided(self.model, others).holding(joined)
         trainer, free = self.replace(model=model, after_first_layer=None), model.divide(joined)
+        if steer := self.steer:
+            still = trees.zeros_like(trees.floats(variables["params"]))
+            trainer = trainer.replace(
+                steer=lambda step: trees.within(steer(trees.joined(step, still)), step)
+            )
         fitted, _ = trainer.fit(key, free, trainer.new_optimizer(free), samples, round)
         return self.model.divide(trees.joined(fitted, joined))
 
@@ -171,10 +180,18 @@ class Trainer(struct.PyTreeNode):
         mean = samples.total(self.losses(variables, samples)) / jnp.maximum(samples.size, 1)
         return jnp.where(samples.size > 0, mean, jnp.nan)
 
-    def losses(self, variables: Variables, samples: Samples) -> Array:
-        """[capacity]: each sample's loss in evaluation mode."""
-        trainer, samples = self._past_body(samples)
-        return jnp.asarray(samples.map(partial(trainer._losses, variables, samples.class_weights)))
+    def losses(self, variables: Variables, samples: Samples, errors: float = 0) -> Array:
+        """[capacity]: each sample's loss in evaluation mode, plus `errors` times its soft error."""
+        (trainer, samples), weights = self._past_body(samples), samples.class_weights
+
+        def of_batch(x: Array, y: Array) -> Array:
+            logits = trainer.model.logits(variables, x)
+            values = losses.per_image(logits, y, weights, self.options)
+            return (
+                values + errors * losses.soft_errors(logits, y, weights, 0.5) if errors else values
+            )
+
+        return jnp.asarray(samples.map(of_batch))
 
     def calibration(self, variables: Variables, samples: Samples) -> Array:
         """[3]: accuracy, expected calibration error, and mean confidence."""

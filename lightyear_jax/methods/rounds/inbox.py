@@ -163,35 +163,42 @@ class Inbox:
 
     def scores(
         self,
-        scorer: Callable[[Peer], Scorer],
+        scorer: Callable[..., Callable[[Variables], Tree]],
         among: Array | None = None,
         samples: Samples | None = None,
-    ) -> Array:
+        stacks: tuple[Tree, ...] = (),
+    ) -> Tree:
         """[n, degree]: `scorer(peer)(a neighbour's variables)`, and NaN in the other slots.
 
-        Collections that were not sent are the scoring peer's own.
+        Collections that were not sent are the scoring peer's own. A score that is a tree of numbers
+        gives a tree of such arrays.
 
         Args:
           among: [n, degree] flags of the slots to score.
           samples: a stack that takes the place of the peers' validation splits.
+          stacks: the scorer gets its rows of these after the peer.
         """
 
-        def on_whole_models(validation: Samples, peer: Peer) -> Scorer:
-            score = scorer(peer.replace(validation=validation))
+        def on_whole_models(validation: Samples, own: Tree) -> Callable[[Variables], Tree]:
+            peer, rows = own
+            score = scorer(peer.replace(validation=validation), *rows)
             if self.round.needs.message:
                 return score
             return lambda sent: score(trees.merge(sent, peer.model))
 
         among = self.heard if among is None else self.heard & among
         samples, others = samples or self.peers.validation, self.peers.replace(validation=None)
-        return self.exchange.scores(on_whole_models, samples, others, among)
+        return self.exchange.scores(on_whole_models, samples, (others, stacks), among)
 
     def weights(self, weighting: Weighting = "uniform") -> Array:
         """[n, degree]: each peer's `weights`."""
         return jnp.asarray(jax.vmap(lambda peer: peer.weights(weighting))(self.peers))
 
-    def add(self, base: Tree, weights: Array) -> Tree:
-        """base_i + Σ_j w_ij sent_j. A message of weight zero is never read, even if it is NaN."""
+    def add(self, base: Tree, weights: Tree) -> Tree:
+        """base_i + Σ_j w_ij sent_j. A message of weight zero is never read, even if it is NaN.
+
+        `weights` is [n, degree], or a tree with such an array for each tensor.
+        """
         return self.exchange.add(base, weights)
 
     def average(self, weights: Array, base: Tree = None) -> Tree:
