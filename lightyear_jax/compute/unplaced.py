@@ -5,7 +5,7 @@ A traced program records its constants' mesh, and could then not be rerun within
 
 import jax
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from lightyear_jax.core.trees import Tree
 
@@ -14,8 +14,9 @@ _unplaced.def_impl(lambda array: array)
 _unplaced.def_abstract_eval(lambda array: jax.core.ShapedArray(array.shape, array.dtype))
 mlir.register_lowering(_unplaced, lambda _, array: [array])
 batching.defvectorized(_unplaced)
+ad.deflinear2(_unplaced, lambda cotangent, _: [cotangent])
 
 
 def unplaced(constants: Tree) -> Tree:
-    """The same arrays, where they are. No gradient reaches them."""
-    return jax.tree.map(_unplaced.bind, jax.lax.stop_gradient(constants))
+    """The same arrays, where they are."""
+    return jax.tree.map(_unplaced.bind, constants)

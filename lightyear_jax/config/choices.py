@@ -124,6 +124,11 @@ def attack(table: Table) -> Choice[AttackChoice, Attack]:
         )
     if head.clients and "name" not in table:
         raise InputError("attack.clients is set, but no attack. Set attack.name, such as to noise.")
+    if head.stop is not None and head.stop < head.start:
+        raise InputError(
+            f"attack.stop = {head.stop} is before attack.start = {head.start}, so nobody would "
+            "attack. Raise it, or unset it."
+        )
     if is_none == bool(head.clients):
         warn("Nobody attacks where attack.name = none or attack.clients = 0.")
     if is_none or not (head.clients or part.measure_name):

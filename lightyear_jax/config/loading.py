@@ -10,8 +10,10 @@ from typing import Any
 
 from lightyear_jax.config import identity as identities
 from lightyear_jax.config import suitability
+from lightyear_jax.config.choices import Choice
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
+from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.data import sources, tokens
 from lightyear_jax.data.dataset import Dataset
@@ -48,6 +50,20 @@ class LoadedConfig:
         passed = [self.code[key.removesuffix(".name")] for key in keys]
         text = json.dumps(self.identity, sort_keys=True) + "".join(passed)
         return hashlib.sha256(text.encode()).hexdigest()
+
+    def with_options(self, values: DottedKeys) -> "LoadedConfig":
+        """With other values for options of its method and its attack."""
+        config, choices = self.config, dict[str, Any]()
+        for name in ("method", "attack"):
+            if own := options.table(values, name):
+                choice = getattr(config, name)
+                choices[name] = Choice(
+                    choice.head, choice.options | own, choice.part.replace(**own)
+                )
+        if not choices:
+            return self
+        needs = choices.get("method", config.method).part.needs
+        return dataclasses.replace(self, config=dataclasses.replace(config, needs=needs, **choices))
 
 
 def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:

@@ -33,6 +33,7 @@ class AttackChoice(Options):
     name: str = option("none", "an attack, or file.py:factory")
     clients: int | tuple[int, ...] = option(0, "how many attack, or a list of their ids", ge=0)
     start: int = option(1, "the first round of attack", ge=1, le=1_000_000)
+    stop: int | None = option(None, "the last round of attack; unset: none", ge=1, le=1_000_000)
 
 
 class MethodChoice(Options):

@@ -38,7 +38,7 @@ def settled(config: Config, dataset: Dataset) -> dict[str, Any]:
     if "train.loss" not in config.given and train.loss not in choices.losses:
         train = train.replace(loss=choices.losses[0])
     scores = config.eval.replace(metric=config.eval.metric or choices.metrics[0])
-    return {"train": train, "eval": scores, "attack": _aimed(config, dataset)}
+    return {"train": train, "eval": scores, "attack": _timed(config, _aimed(config, dataset))}
 
 
 def check(config: Config, dataset: Dataset) -> None:
@@ -56,6 +56,18 @@ def _aimed(config: Config, dataset: Dataset) -> Choice[Any, Any]:
         place = labels.place_of(attack.options["target"], dataset, "attack.target")
     options = attack.options | {"target": labels.as_typed(dataset.classes[place])}
     return Choice(attack.head, options, attack.part.replace(target=place))
+
+
+def _timed(config: Config, attack: Choice[Any, Any]) -> Choice[Any, Any]:
+    """A built-in attack turns halfway through its rounds, and strikes in the last."""
+    if attack.name not in ATTACKS:
+        return attack
+    last = min(attack.head.stop or config.run.rounds, config.run.rounds)
+    rounds = {"turn": (attack.head.start + last) // 2, "strike": last}
+    unset = {
+        k: v for k, v in rounds.items() if k in attack.options and f"attack.{k}" not in config.given
+    }
+    return Choice(attack.head, attack.options | unset, attack.part.replace(**unset))
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:

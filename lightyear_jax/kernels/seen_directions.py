@@ -20,13 +20,15 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.models.adapter import Model, for_device
 from lightyear_jax.models.linear import Linear
 
+Filter = tuple[Array, ...]
+"""Matrices whose product is C (C + λ · tr(C)/dim(C) · I)⁻¹, from right to left."""
 
-def seen(inputs: Array, step: Array, strength: ArrayLike) -> Array:
-    """C (C + λ · tr(C)/dim(C) · I)⁻¹ D, solved in the smaller of A's two sides.
+
+def filter_of(inputs: Array, strength: ArrayLike) -> Filter:
+    """Solved in the smaller of A's two sides.
 
     Args:
       inputs: A, as [rows, features]. Rows of zeros change nothing.
-      step: D, as [features, outputs].
       strength: λ.
     """
     rows, features = inputs.shape
@@ -34,8 +36,15 @@ def seen(inputs: Array, step: Array, strength: ArrayLike) -> Array:
         gram = inputs @ inputs.T if rows < features else inputs.T @ inputs
         ridge = jnp.maximum(strength * jnp.trace(gram) / features, 1e-30)
         if rows < features:
-            return inputs.T @ solve_positive(gram, inputs @ step, ridge)
-        return solve_positive(gram, gram @ step, ridge)
+            return solve_positive(gram, inputs, ridge), inputs.T
+        return (solve_positive(gram, gram, ridge),)
+
+
+def seen(filter: Filter, step: Array) -> Array:
+    """Of a step D of [features, outputs]."""
+    for matrix in filter:
+        step = jnp.matmul(matrix.astype(step.dtype), step, precision="highest")
+    return step
 
 
 class SeenDirections(NamedTuple):
@@ -54,23 +63,38 @@ class SeenDirections(NamedTuple):
         """The dense and convolution layers."""
         return self.model.anatomy.linear_layers(self.model.anatomy.parameters())
 
-    def of_step(self, inputs: list[Array], step: Tree, strength: ArrayLike) -> Tree:
+    def filters(
+        self, key: Array, variables: Variables, samples: Samples, strength: ArrayLike
+    ) -> list[Filter]:
+        """Each layer's, from its inputs on `samples`."""
+        return [filter_of(rows, strength) for rows in self.inputs(key, variables, samples)]
+
+    def of_step(self, filters: list[Filter], step: Tree) -> Tree:
         """`seen` of a `step` in the parameters. It is zero outside dense and convolution layers."""
         steps = trees.named_leaves(step)
         found = {name: jnp.zeros_like(leaf) for name, leaf in steps.items()}
-        for layer, rows in zip(self.layers, inputs, strict=True):
+        for layer, filter in zip(self.layers, filters, strict=True):
             # The matrix only rearranges its parameters, so its transpose puts them back.
             whole, unpack = jax.vjp(layer.matrix, *(steps[name] for name in layer.names))
-            parts = unpack(seen(rows.astype(whole.dtype), whole, strength))
+            parts = unpack(seen(filter, whole))
             found.update(zip(layer.names, parts, strict=True))
         return trees.rebuilt(step, found.values())
 
     def work_bytes(self, images: int) -> int:
         """Two copies of every layer's A, and of the largest system to solve."""
-        sides = [
+        sides = self._sides(images)
+        return 8 * (sum(rows * features for rows, features in sides) + max(map(min, sides)) ** 2)
+
+    def filter_bytes(self, images: int) -> int:
+        sides = self._sides(images)
+        return 4 * sum(
+            features * (2 * rows if rows < features else features) for rows, features in sides
+        )
+
+    def _sides(self, images: int) -> list[tuple[int, int]]:
+        return [
             (images * min(self.positions, one.positions), one.fan_in + 1) for one in self.layers
         ]
-        return 8 * (sum(rows * features for rows, features in sides) + max(map(min, sides)) ** 2)
 
     def inputs(self, key: Array, variables: Variables, samples: Samples) -> list[Array]:
         """Each layer's A, on `samples`. Padding gives rows of zeros."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.host import files
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.report import classes, comparison, formats, page, results, tables
+from lightyear_jax.report import classes, comparison, formats, lifespans, page, results, tables
 from lightyear_jax.report import tensorboard as scalars
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
@@ -55,6 +55,7 @@ def report(
     main = [scores(metric)]
     if board := Leaderboard.of(groups, metric, best):
         main.append(board.table(meaning(metric)))
+    main += filter(None, [lifespans.table(groups, layout)])
     if target is not None:
         for cost, name in {"round": "Rounds", "bytes_total": "Bytes sent"}.items():
             shown = 100 * target if is_fraction else target

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, Self
 
 import chex
 import jax
@@ -46,6 +46,27 @@ class Attacker(struct.PyTreeNode):
     network: Model = struct.field(pytree_node=False)
 
 
+class Draw(Protocol):
+    def __call__(self, key: Array, count: int, held_out: bool = False) -> Samples:
+        """So many of the attackers' pooled training samples, or of their validation samples."""
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What attackers know before a round's training.
+
+    Attributes:
+      heard: the model that they last heard: a server's, or the mean of the honest peers'.
+      is_on: whether the round lies between `attack.start` and `attack.stop`.
+    """
+
+    round: Array
+    is_on: Array
+    heard: Variables
+    draw: Draw
+    trainer: Trainer
+
+
 @dataclass(frozen=True)
 class Receivers:
     """Each peer, or the one server. Stacks have a row for each, in the shape of a message.
@@ -57,8 +78,10 @@ class Receivers:
       odds: the weight that each gives to honest senders over that to attackers, if it trusts all.
       rehearse: a stack of what the attackers might send each -> a stack of their next models. The
         rule's state stays, its random key is another, and its data is the attackers' in disguise.
-      draw: (key, count) -> so many of the attackers' training samples.
       variables: a whole model, for the collections that are not sent.
+      updates: a stack of how far training has just moved each: for a server, the honest mean.
+      reached: flags of the honest receivers that hear an attacker.
+      round: this round's number, from 0.
     """
 
     messages: Messages
@@ -67,10 +90,13 @@ class Receivers:
     consensus: Tree
     odds: Array
     rehearse: Callable[[Tree], Tree]
-    draw: Callable[[Array, int], Samples]
+    draw: Draw
     variables: Variables
     trainer: Trainer
     axis: ClientAxis
+    updates: Tree
+    reached: Array
+    round: Array
 
 
 class Attack(Stage):
@@ -78,6 +104,9 @@ class Attack(Stage):
 
     In place of `forge`, `tailor` chooses a message for each receiver, and can try out the rule.
     Only the copy that an attacker sends is corrupted. Its own model trains normally.
+
+    An attack that defines `first_plan` keeps a `plan` between rounds, which `replan` may renew.
+    `poison`, `steer`, `tailor` and `measure` can read it, and the first two the attacker's `rank`.
 
     Attributes:
       measure_name: the key under which `measure` is reported.
@@ -98,6 +127,10 @@ class Attack(Stage):
     forges: ClassVar[bool] = False
     tailors: ClassVar[bool] = False
     poisons_data: ClassVar[bool] = False
+    plans: ClassVar[bool] = False
+
+    _plan: Tree = struct.field(default=None, kw_only=True, repr=False)
+    _rank: Array | None = struct.field(default=None, kw_only=True, repr=False)
 
     negative_variance: bool = option(False, "let BatchNorm variances go negative")
 
@@ -106,18 +139,40 @@ class Attack(Stage):
         cls.tailors = cls.tailor is not Attack.tailor
         cls.forges = cls.tailors or cls.forge is not Attack.forge or cls.apply is not Attack.apply
         cls.poisons_data = cls.poison is not Attack.poison
-        cls._hidden = Stage._hidden + (() if cls.forges else ("negative_variance",))
+        cls.plans = cls.first_plan is not Attack.first_plan
+        cls._hidden = (*Stage._hidden, "_plan", "_rank", *["negative_variance"] * (not cls.forges))
+
+    @property
+    def plan(self) -> Tree:
+        return self._plan
+
+    @property
+    def rank(self) -> Array | None:
+        """The place of the attacker that trains among all attackers, from 0."""
+        return self._rank
+
+    def briefed(self, plan: Tree, rank: Array | None = None) -> Self:
+        return self.replace(_plan=plan, _rank=rank)
 
     @property
     def reads_others(self) -> bool:
         """Whether what attackers send may depend on other clients' data."""
         kind = type(self)
-        return self.tailors or kind.observe is not Attack.observe or kind.apply is not Attack.apply
+        hooks = ("tailor", "observe", "apply", "replan")
+        return any(getattr(kind, hook) is not getattr(Attack, hook) for hook in hooks)
 
     @property
     def persists(self) -> bool:
         """Whether attackers keep the model that they trained on poison as their own."""
         return False
+
+    def first_plan(self, network: Model) -> Tree:
+        """Arrays that all attackers share, and that are checkpointed with the run."""
+        return None
+
+    def replan(self, key: Array, briefing: Briefing) -> Tree:
+        """This round's plan, in the shapes of the last one."""
+        return self.plan
 
     def observe(self, messages: Messages, honest: Array) -> Tree:
         """What all attackers learn from the round's messages. `honest` has a flag for each."""
@@ -134,6 +189,10 @@ class Attack(Stage):
     def poison(self, x: Array, y: Array, classes: int) -> tuple[Array, Array]:
         """A batch of standardised images and labels, as an attacker trains on it."""
         return x, y
+
+    def steer(self, step: Tree) -> Tree:
+        """What becomes of each step in the shared parameters, as an attacker trains on poison."""
+        return step
 
     def measure(self, predict: Predict, samples: Samples) -> Array:
         """A targeted attack's effect on one model."""
@@ -153,7 +212,9 @@ class Attack(Stage):
             return messages, state
         starts = messages.starts if self.reads_updates else None
         stacks = (context.attackers, messages.keys(key), messages.models, starts)
-        observed = self.observe(messages, observable(messages, context.honest, context.attackers))
+        observed = self.observe(
+            messages, observable(messages.present, context.honest, context.attackers)
+        )
         return messages.replace(models=context.each(send, *stacks, shared=(observed,))), state
 
     def tailored(self, key: Array, receivers: Receivers) -> Tree:
@@ -176,7 +237,7 @@ class Attack(Stage):
         return jax.tree.map_with_path(repaired, forged, like)
 
 
-def observable(messages: Messages, honest: Array, attackers: Array) -> Array:
+def observable(present: Array, honest: Array, attackers: Array) -> Array:
     """Flags of the honest messages. In a cohort without any, attackers observe each other."""
-    honest = honest & messages.present
+    honest = honest & present
     return jnp.where(honest.any(), honest, attackers)

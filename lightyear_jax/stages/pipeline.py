@@ -24,6 +24,8 @@ from lightyear_jax.stages.stage import Context, Messages, Place, Senders, Stage
 from lightyear_jax.training.server_optimizer import ServerOptimizer
 
 PLACES: tuple[Place, ...] = get_args(Place)
+PLAN = "attack plan"
+"""Its entry in the shared state."""
 States = dict[str, Tree]
 """By the stage's name. A stage without a state has no entry."""
 Feature = Literal[
@@ -32,6 +34,7 @@ Feature = Literal[
     "server",
     "network",
     "poison",  # an attack on data
+    "plan",  # an attack that keeps a plan
     "tailoring",  # an attack with a message for each receiver
     "stages",  # any stage or attack that changes what is sent
     "updates",  # one of those that reads the models from before training
@@ -77,6 +80,7 @@ class Pipeline(struct.PyTreeNode):
         }
         found = {table: f"[{table}]" for table, part in tables.items() if part}
         found |= {"poison": "[attack]"} if self.attack.poisons_data else {}
+        found |= {"plan": f"[attack] {type(self.attack).__name__}"} if self.attack.plans else {}
         for name, stage in reversed(self.at().items()):
             kinds: dict[Feature, bool] = {
                 "stages": True,

@@ -13,8 +13,8 @@ import pytest
 from lightyear_jax import InputError, load
 from lightyear_jax.config import loading, parsing
 from lightyear_jax.host import fingerprints
+from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.folder import RunFolder
-from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION, upgraded
 from tests.helpers import FIXTURES, ROOT, read_lines, run_tiny, small_images
 
 STORED = FIXTURES / "format_1"
@@ -140,8 +140,9 @@ def test_stored_identities_are_todays_once_upgraded():
     loaded = {}
     for case in read_lines(FIXTURES / "format_2" / "identities.jsonl"):
         parsed = parsing.load(case["settings"] | {"data.source": STORED / "images.npz"})
-        stored = upgraded({"format_version": 2, "identity": case["identity"]})
-        assert stored["identity"] == loading.load(parsed, loaded).identity
+        stored = upgrades.upgraded({"format_version": 2, "identity": case["identity"]})
+        identity = upgrades.as_begun(loading.load(parsed, loaded), stored).identity
+        assert upgrades.identity_beside(stored, identity) == identity
 
 
 def test_listing_the_classes_that_are_found_changes_no_identity():
@@ -172,7 +173,7 @@ def test_other_headers_or_categories_make_another_run(tmp_path):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, upgrades.FORMAT_VERSION + 1))
 def test_a_stored_sweep_reports_is_skipped_and_extends(lightyear, tmp_path, version):
     def cells():
         rows = csv.DictReader((out / "table.csv").read_text().splitlines())

@@ -80,22 +80,6 @@ def test_lightyear(settings, score, tau):
     assert verdicts == {True, False}
 
 
-def test_lightyear_guarded():
-    toy, lengths = Toy("lightyear_guarded", ATTACK), set()
-
-    def combine(t, i, start, own, heard):
-        split = toy.validation[i]
-        agreed = [theirs for theirs in heard.values() if kernel_score(own, theirs, *split) >= 0.6]
-        agreed.sort(key=lambda theirs: plain.loss((own + theirs) / 2, *split))
-        candidates = [damped(t, own, agreed[:n]) for n in range(len(agreed) + 1)]
-        best = np.argmin([plain.loss(theta, *split) for theta in candidates])
-        lengths.add(best)
-        return candidates[best]
-
-    check(toy, combine)
-    assert len(lengths) > 1
-
-
 def test_oracle():
     def combine(t, i, start, own, heard):
         return damped(t, own, [theirs for j, theirs in heard.items() if j != ATTACKER])

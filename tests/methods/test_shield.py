@@ -24,6 +24,7 @@ from tests.helpers import (
     small_images,
 )
 from tests.methods import toy as plain
+from tests.methods.test_guard import UNCHECKED
 from tests.methods.toy import CLIENTS, KEY, ROUNDS, Toy
 from tests.programs import named
 
@@ -39,15 +40,17 @@ def by_eigenvectors(inputs, step, strength):
 def test_the_filter_is_its_formula_and_is_solved_in_the_smaller_side(shape):
     rng = np.random.default_rng(0)
     inputs, step = rng.normal(1, size=shape), rng.normal(size=(shape[1], 3))
-    arguments = (np.pad(inputs, [(0, 2), (0, 0)]).astype("f4"), step.astype("f4"), 3.0)
-    assert_close(seen_directions.seen(*arguments), by_eigenvectors(inputs, step, 3), 1e-5)
-    solves = named(jax.make_jaxpr(seen_directions.seen)(*arguments).jaxpr, "cholesky")
+    arguments = (np.pad(inputs, [(0, 2), (0, 0)]).astype("f4"), 3.0)
+    found = seen_directions.seen(seen_directions.filter_of(*arguments), step.astype("f4"))
+    assert_close(found, by_eigenvectors(inputs, step, 3), 1e-5)
+    solves = named(jax.make_jaxpr(seen_directions.filter_of)(*arguments).jaxpr, "cholesky")
     [(side, _)] = {solve.invars[0].aval.shape for solve, _ in solves}
     assert side <= 7
 
 
 def test_without_inputs_nothing_is_seen():
-    assert not seen_directions.seen(jnp.zeros((4, 6)), jnp.ones((6, 2)), 1.0).any()
+    blind = seen_directions.filter_of(jnp.zeros((4, 6)), 1.0)
+    assert not seen_directions.seen(blind, jnp.ones((6, 2))).any()
 
 
 class Varied(nn.Module):
@@ -83,7 +86,7 @@ def test_a_faint_filter_keeps_all_that_the_images_can_show_and_drops_the_rest(ki
         variables, other = (model.init(jax.random.key(seed)) for seed in (0, 1))
         step = jax.tree.map(lambda leaf: leaf + 0.1, other["params"])
         directions = seen_directions.SeenDirections(model, positions=1000)
-        seen = directions.of_step(directions.inputs(KEY, variables, samples), step, 1e-4)
+        seen = directions.of_step(directions.filters(KEY, variables, samples, 1e-4), step)
         linear = jax.tree.map(lambda whole, part: whole * part.any(), step, seen)
 
         def logits(params):
@@ -99,7 +102,7 @@ def test_a_faint_filter_keeps_all_that_the_images_can_show_and_drops_the_rest(ki
 
 
 def test_a_round_is_the_guard_then_the_filter_then_the_test():
-    settings = {"attack.name": "label_flip", "attack.clients": [1], "method.tau": 0.0}
+    settings = {"attack.name": "label_flip", "attack.clients": [1], "method.tau": 0.0} | UNCHECKED
     toy, verdicts = Toy("lightyear_shielded", settings | {"method.margin": 0.05}), set()
     guard = Toy("lightyear_guarded", settings | {"method.gamma": 1.0})
     for t in range(ROUNDS):
@@ -150,7 +153,8 @@ def test_a_model_without_a_layer_to_share_is_refused():
 def test_it_stops_a_backdoor_that_passes_the_guard():
     settings = {"data.clients": 6, "data.partition": "iid", "model.hidden": 32, "train.lr": 0.003}
     settings |= {"attack": {"name": "backdoor", "clients": 5, "persistent": True}}
-    settings |= {"data.samples_per_client": 400, "eval.every": 12, "compute.devices": 1}
+    settings["attack"] |= {"trigger": "blend", "opacity": 0.2}
+    settings |= {"data.samples_per_client": 600, "eval.every": 12, "compute.devices": 1}
     guarded, shielded = (
         run(settings | {"method.name": f"lightyear_{name}"}).summary["attack_success"]
         for name in ("guarded", "shielded")
@@ -165,11 +169,11 @@ def test_a_dozen_validation_images_let_no_sign_flipped_model_in(real_data, tmp_p
     settings = {"data": data, "attack": {"name": "sign_flip", "clients": [0, 1]}}
     settings |= {"model.hidden": 32, "compute.devices": 1, "checkpoint.keep": 0, "eval.every": 12}
 
-    def admitted(name, seed):
-        out = tmp_path / f"{name}{seed}"
-        run(settings | {"method.name": name, "seed": seed}, out)
+    def admitted(name, seed, more=()):
+        out = tmp_path / f"{name}{seed}{len(more)}"
+        run(settings | {"method.name": name, "seed": seed} | dict(more), out)
         lines = read_lines(out / "diagnostics.jsonl")
         return sum(j < 2 for line in lines for senders in line["accepted"][2:] for j in senders)
 
-    assert sum(admitted("lightyear_guarded", seed) for seed in range(3)) > 0
+    assert sum(admitted("lightyear_guarded", seed, UNCHECKED) for seed in range(3)) > 0
     assert sum(admitted("lightyear_shielded", seed) for seed in range(3)) == 0

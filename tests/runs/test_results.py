@@ -21,7 +21,7 @@ def test_the_folder_holds_the_documented_records(lightyear, tiny_file, tmp_path)
     summary = json.loads((tmp_path / "a" / "summary.json").read_text())
     scores = np.array(summary["per_client"])
     assert (summary["format_version"], summary["status"], summary["metric"]) == (
-        3,
+        4,
         "done",
         "accuracy",
     )

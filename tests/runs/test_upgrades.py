@@ -1,6 +1,7 @@
-"""Runs of format 1 whose settings now mean something else still open, and go on as they began."""
+"""Stored runs whose settings now mean something else still open, and go on as they began."""
 
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
@@ -54,3 +55,21 @@ def test_who_has_no_score_is_read_from_the_list_of_clients():
     line = {"per_client": [None, 0.5, None], "f1_per_client": [1, 1, None]}
     left_out = {"honest_mean": 1, "honest_worst": 1, "all_mean": 2, "f1_all_mean": 1}
     assert upgrades.with_left_out(line, attackers=[2]) == line | {"left_out": left_out}
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_stored_guard_goes_on_without_the_checks_that_came_later(lightyear, tmp_path):
+    stored = FIXTURES / "format_3"
+    out = shutil.copytree(stored / "guards", tmp_path / "sweep")
+    runs, wanted = sorted((out / "runs").iterdir()), np.load(stored / "fourth_rounds.npz")
+    status, _, errors = lightyear("sweep", stored / "guards.toml", "rounds=3", "--out", out)
+    assert (status, "no leash" in " ".join(errors.split())) == (0, True)
+    assert sorted((out / "runs").iterdir()) == runs
+    for folder in runs:
+        config = tomllib.loads((stored / "guards/runs" / folder.name / "config.toml").read_text())
+        config["data"]["source"], config["rounds"] = STORED / "images.npz", 4
+        with pytest.warns(UserWarning, match="no leash"):
+            assert_close(flat(run(config, folder).models), wanted[config["method"]["name"]], 1e-4)
+        with pytest.raises(InputError, match=r"method\.leash: False -> True"):
+            run(config | {"method": config["method"] | {"leash": True}}, folder)
+        assert np.abs(flat(run(config).models) - wanted[config["method"]["name"]]).max() > 0.01

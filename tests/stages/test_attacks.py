@@ -259,7 +259,12 @@ def test_every_pair_of_method_and_attack_is_built_or_refused_with_the_reason(nam
         config = TINY | {"method.name": name, "attack.name": attack, "attack.clients": 1}
         config |= test_contract.OWN.get(name, {})
         is_tailored = name in ("dispfl", "gradient_tracking") and ATTACKS[attack].tailors
-        if is_tailored or (name == "ntk_fl" and attack not in ("label_flip", "backdoor")):
+        lacks_training = name in ("ntk_dfl", "fed3r") and ATTACKS[attack].plans
+        if (
+            is_tailored
+            or lacks_training
+            or (name == "ntk_fl" and attack not in ("label_flip", "backdoor"))
+        ):
             with pytest.raises(InputError, match="has no meaning"):
                 build(config, data=small_images())
         elif name in ("fedper", "fedrep") and attack in ("head", "class_drop"):
@@ -274,6 +279,8 @@ def test_every_pair_of_method_and_attack_is_built_or_refused_with_the_reason(nam
 def test_every_attack_traces_in_each_kind_of_round(name):
     key = jax.random.key(0)
     for attack in ATTACKS.keys() - {"none"}:
+        if name == "ntk_dfl" and ATTACKS[attack].plans:
+            continue
         config = TINY | {"method.name": name, "attack.name": attack, "attack.clients": 1}
         method, federation = build(config, data=small_images())
         state = jax.eval_shape(method.init, key, federation)

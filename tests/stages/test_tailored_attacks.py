@@ -10,6 +10,7 @@ from lightyear_jax.stages import Attack
 from lightyear_jax.stages.attack import Receivers
 from lightyear_jax.stages.attacks.catalogue import ATTACKS
 from tests.helpers import FIXTURES, TINY, NormalisedCNN, assert_close, run_tiny, slow, small_images
+from tests.methods.test_guard import UNCHECKED
 from tests.methods.toy import CLIENTS, KEY, ROUNDS, Toy
 from tests.programs import equations, traced
 from tests.stages.vectors import messages_of
@@ -37,7 +38,7 @@ def test_byzfl(name, rule, case):
     def rehearse(sent):
         return {"params": RULES[rule](jnp.where(honest[:, None], x, sent["params"]), f)[None]}
 
-    receivers = Receivers(messages_of(x), honest, None, None, np.ones(1), rehearse, *[None] * 4)
+    receivers = Receivers(messages_of(x), honest, None, None, np.ones(1), rehearse, *[None] * 7)
     found = jax.jit(lambda: ATTACKS[name]().tailor(KEY, receivers))()["params"][0]
     assert_close(found, wanted[f"{name}_{rule}"], 1e-5)
 
@@ -125,15 +126,18 @@ def test_attackers_never_see_the_honest_clients_data():
 
 
 @pytest.mark.end_to_end
-def test_adaptive_passes_the_guard_and_does_harm():
-    settings = {"method.name": "lightyear_guarded", "train.lr": 0.02, "train.epochs": 2}
-    settings |= {"rounds": 12, "eval.every": 12, "data.split": [0.25, 0.25, 0.5]}
-    attack = attacked("adaptive", [0, 1, 2], rate=0.01, lies=[], blows=[1.0])
-    harmed, alone = (
-        run_tiny(settings | other).summary["per_client"][3:]
-        for other in (attack, {"method.name": "local"})
-    )
-    assert np.mean(harmed) < np.mean(alone) - 0.05
+def test_adaptives_traps_shift_the_scale_only_without_the_checks_and_where_that_is_no_help():
+    def scale(settings):
+        params = run_tiny(common | settings).models["params"]
+        head, hidden = (params[layer]["kernel"][3:] for layer in ("head", "Dense_0"))
+        return np.linalg.norm(head) / np.linalg.norm(hidden)
+
+    common = {"method.name": "lightyear_guarded", "train.lr": 0.02, "rounds": 6, "eval.every": 6}
+    common |= attacked("adaptive", [0, 1, 2], rate=0.01, lies=[], blows=[])
+    alone = scale({"method.name": "local"})
+    assert scale(UNCHECKED) > 2 * alone
+    assert scale({}) < 1.2 * alone
+    assert scale(UNCHECKED | {"train.lr": 5e-4}) < 1.2 * alone, "it learns too slowly"
 
 
 @pytest.mark.end_to_end

@@ -46,14 +46,10 @@ class Damped(PeerRule):
     def run_round(self, round: PeerRound) -> tuple[State, Info]:
         inbox = round.send(round.train(self.train))
         selected, scores = self.select(inbox)
-        averaged, weights = self.aggregate(inbox, selected)
-        return round.finish({"model": inbox.adopt(averaged)}, info=inbox.choices(weights, scores))
-
-    def aggregate(self, inbox: Inbox, selected: Array) -> tuple[Tree, Array]:
-        """The stack of aggregates, and their [n, degree] weights."""
         peers, count = inbox.peers, selected.sum(1)
         weights = jnp.where(selected, self.weight(peers.round, count)[:, None], 0)
-        return inbox.average(weights, self.base(peers, count)), weights
+        averaged = inbox.average(weights, self.base(peers, count))
+        return round.finish({"model": inbox.adopt(averaged)}, info=inbox.choices(weights, scores))
 
     def weight(self, round: Array, count: Array) -> Array:
         """The weight of each of `count` neighbours."""

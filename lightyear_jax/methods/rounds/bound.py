@@ -25,7 +25,7 @@ from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.server_round import ServerRound
 from lightyear_jax.models.divided import PERSONAL, Divided
 from lightyear_jax.stages.compression import Compression
-from lightyear_jax.stages.pipeline import Pipeline
+from lightyear_jax.stages.pipeline import PLAN, Pipeline
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -50,6 +50,8 @@ class BoundMethod(Method):
                 f"A round would sample {needs.cohort} clients, and there are {facts.clients}. "
                 "Lower method.clients_per_round."
             )
+        if not needs.trains:
+            facts.refuse("it needs clients that train by gradients. Use backdoor.", "plan")
         if code := options.table(needs.presets, "compression"):
             reason = "the method has a code of its own. Unset method.bits, or choose another."
             facts.refuse(reason, "compression")
@@ -92,14 +94,16 @@ class BoundMethod(Method):
         return _placed(state.updated(own, shared), federation.axis)
 
     def step(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        state, info = self._preset().holding(state)._sampled(key, state, federation)
+        # Its options reach the devices in closures.
+        method = self.replace(algorithm=unplaced(self.algorithm))._preset().holding(state)
+        state, info = method._sampled(key, state, federation)
         return _placed(state, federation.axis), info
 
     def holding(self, state: State) -> Self:
         """With a model that takes its frozen parameters from `state`."""
         if not isinstance(model := self.trainer.model, Divided) or not model.frozen:
             return self
-        held = model.holding(unplaced(state.shared["frozen"]))
+        held = model.holding(unplaced(lax.stop_gradient(state.shared["frozen"])))
         return self.replace(trainer=self.trainer.replace(model=held))
 
     def global_model(self, state: State) -> Variables:
@@ -142,6 +146,8 @@ class BoundMethod(Method):
         message = partial(self._message, federation=federation)
         shapes = (self.needs.sent(model.shapes), jax.eval_shape(message, model.shapes))
         own, shared = self.pipeline.init(key, *shapes, federation.ids, federation.axis)
+        if (attack := self.pipeline.attack).plans:
+            shared[PLAN] = jax.tree.map(jnp.asarray, attack.first_plan(model))
         if self.copies:
             first = federation.axis.map(message, self.algorithm.model_parts(state)[1])
             own["compression"] = self.copies.init(trees.floats(first["params"]))

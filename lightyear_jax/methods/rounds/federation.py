@@ -40,7 +40,7 @@ class Federation(struct.PyTreeNode):
       pretrained: weights that replace part of the initial model, or None.
       clients: how many clients are real.
       poisoners: in lockstep, the profile of the attackers' training splits.
-      attack_start: the first round of attack, from 1.
+      attack_start, attack_stop: the first and the last round of attack, from 1. None never stops.
 
     >>> from lightyear_jax import build
     >>> config = {"data.clients": 3, "data.partition": "iid", "data.samples_per_client": 100}
@@ -61,6 +61,12 @@ class Federation(struct.PyTreeNode):
     axis: ClientAxis = struct.field(pytree_node=False)
     poisoners: Profile | None = struct.field(pytree_node=False, default=None)
     attack_start: Array | int = 1
+    attack_stop: Array | int | None = None
+
+    def is_attacked(self, round: Array) -> Array:
+        """In this round, from 0."""
+        has_ended = self.attack_stop is not None and round + 1 > self.attack_stop
+        return (round + 1 >= self.attack_start) & jnp.logical_not(has_ended)
 
     @property
     def ids(self) -> Array:

@@ -15,12 +15,14 @@ from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.links.traffic import Traffic
+from lightyear_jax.methods.rounds import attackers_data
 from lightyear_jax.methods.rounds.client import Client, Trained
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, Parts, State
 from lightyear_jax.methods.rounds.needs import Needs
 from lightyear_jax.methods.rounds.sampling import Participants
-from lightyear_jax.stages.pipeline import Feature, Pipeline
+from lightyear_jax.stages.attack import Attack, Briefing, observable
+from lightyear_jax.stages.pipeline import PLAN, Feature, Pipeline
 from lightyear_jax.stages.stage import Context, Messages, Place
 from lightyear_jax.training.trainer import Trainer
 
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 _STEP_FOR: dict[Feature, str] = {
     "poison": "train before send",
+    "plan": "train",
     "stages": "send",
     "privacy": "average or update",
     "server": "average or update",
@@ -87,8 +90,8 @@ class Round:
 
     @property
     def attackers(self) -> Array:
-        has_begun = self.number + 1 >= self.federation.attack_start
-        return self.federation.attackers[self.participants.rows] & has_begun & self.present
+        is_on = self.federation.is_attacked(self.number)
+        return self.federation.attackers[self.participants.rows] & is_on & self.present
 
     @property
     def honest(self) -> Array:
@@ -171,10 +174,14 @@ class Round:
             found = {"model": client.model, "optimizer": client.optimizer, "memory": client.memory}
             return {name: found[name] for name in start} | {"report": client.report}
 
+        whole = {**trees.repeat(common or {}, len(self.ids)), **start["model"]}
+        if self.pipeline.attack.plans and "plan" not in self._applied:
+            self._applied.add("plan")
+            self._shared[PLAN] = self.once(lambda: self._replanned(whole))
         poisoned, found = self.once(
             lambda: self._trained(of_client, start, (common or {}, broadcast))
         )
-        start["model"] = {**trees.repeat(common or {}, len(self.ids)), **start["model"]}
+        start["model"] = whole
         found = self.unless_absent(found, start | {"report": trees.zeros_like(found["report"])})
         self._own |= {name: found[name] for name in own}
         if "model" in own:
@@ -216,6 +223,10 @@ class Round:
         return state.advanced(own, shared), {"bytes_sent": traffic} | info
 
     # The rest serves the steps of `PeerRound` and `ServerRound`.
+
+    @property
+    def attack(self) -> Attack:
+        return self.pipeline.attack.briefed(self.shared.get(PLAN))
 
     def unless_absent(self, new: Tree, old: Tree) -> Tree:
         """A stack with the `old` rows of those that take no part."""
@@ -287,6 +298,21 @@ class Round:
         federation, roles = self.federation, (self.attackers, self.honest)
         return Context(self.number, federation.rounds, *roles, self.trainer.model, federation.axis)
 
+    def _replanned(self, starts: Variables) -> Tree:
+        federation, attack = self.federation, self.attack
+        senders = trees.normalised(observable(self.present, self.honest, self.attackers))
+        mean = trees.weighted_sum(trees.floats(self.needs.sent(starts)), senders)
+        own = trees.take(starts, federation.attackers[self.participants.rows].argmax())
+        draw, is_on = (
+            partial(attackers_data.pooled, federation),
+            federation.is_attacked(self.number),
+        )
+        briefing = Briefing(self.number, is_on, trees.merge(mean, own), draw, self.trainer)
+        plan = jax.tree.map(jnp.asarray, attack.replan(self.key("plan"), briefing))
+        with refusing("An attack's replan must return a plan like the one that first_plan gives."):
+            chex.assert_trees_all_equal_shapes_and_dtypes(plan, attack.plan)
+        return trees.where(senders.any() & federation.attackers.any(), plan, attack.plan)
+
     def _trained(
         self, train: Callable[..., Parts], start: Parts, shared: Tree
     ) -> tuple[Variables | None, Parts]:
@@ -304,13 +330,21 @@ class Round:
         found = each(partial(train, self.trainer), *stacks, only=only)
         if not attack.poisons_data or (federation.poisoners and federation.poisoners.is_empty):
             return None, found
-        poison = partial(attack.poison, classes=self.trainer.model.classes)
-        poisoner, only = self.trainer.replace(poison=poison), (self.attackers, federation.poisoners)
-        if attack.persists and self.needs.links != "server":
-            poisoned = each(partial(train, poisoner), *stacks, only=only)
-            return None, trees.where(self.attackers, poisoned, found)
-        poisoned = each(lambda *rows: train(poisoner, *rows)["model"], *stacks, only=only)
-        return poisoned, found
+        persists = attack.persists and self.needs.links != "server"
+
+        def on_poison(samples: Samples, key: Array, start: Parts, rank: Array, given: Tree) -> Tree:
+            mine = attack.briefed(given[0], rank)
+            poison = partial(mine.poison, classes=self.trainer.model.classes)
+            poisoner = self.trainer.replace(poison=poison, steer=mine.steer)
+            found = train(poisoner, samples, key, start, given[1])
+            return found if persists else found["model"]
+
+        ranks = (jnp.cumsum(federation.attackers) - 1)[self.participants.rows]
+        given, only = (self.attack.plan, shared), (self.attackers, federation.poisoners)
+        poisoned = each(on_poison, *stacks, ranks, shared=(given,), only=only)
+        return (
+            (None, trees.where(self.attackers, poisoned, found)) if persists else (poisoned, found)
+        )
 
     @property
     def _features(self) -> dict[Feature, str]:

@@ -19,6 +19,7 @@ from lightyear_jax.methods import Federation, State
 from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.preparing.experiment import Experiment
+from lightyear_jax.stages.pipeline import PLAN
 from lightyear_jax.training import metrics
 
 UNCOVERED = "epsilon does not cover the mean of what stays with the clients"
@@ -156,7 +157,7 @@ def _scores(
 
     def effect(samples: Samples, own: Variables, common: Variables) -> Array:
         predict = partial(model.logits, trees.joined(own, common))
-        return method.pipeline.attack.measure(predict, samples)
+        return method.pipeline.attack.briefed(state.shared.get(PLAN)).measure(predict, samples)
 
     def on_global_test(measure: Callable[[Samples, Variables, Variables], Tree]) -> Tree:
         return federation.axis.map(

@@ -79,6 +79,10 @@ class Experiment:
         global_test, shared = None, self.shared_validation
         if len(test):
             global_test = arrays.shared(dataset.x[test], dataset.y[test], axis.chunk)
+
+        def number(value: int) -> jax.Array:
+            return place(np.asarray(value, np.int32), axis.replicated)
+
         return Federation(
             train=arrays.split(Subset.TRAIN),
             validation=arrays.split(Subset.VALIDATION),
@@ -88,14 +92,13 @@ class Experiment:
             global_test=global_test,
             graph=graph,
             attackers=arrays.per_client(attacks),
-            rounds=place(np.asarray(self.config.run.rounds, np.int32), axis.replicated),
+            rounds=number(self.config.run.rounds),
             pretrained=jax.tree.map(lambda array: place(array, axis.replicated), self.pretrained),
             clients=clients,
             axis=axis,
             poisoners=arrays.profile(Subset.TRAIN, attacks & self.config.attack.part.poisons_data),
-            attack_start=place(
-                np.asarray(self.config.attack.head.start, np.int32), axis.replicated
-            ),
+            attack_start=number(self.config.attack.head.start),
+            attack_stop=(stop := self.config.attack.head.stop) and number(stop),
         )
 
 

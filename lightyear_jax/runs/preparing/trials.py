@@ -26,6 +26,7 @@ from lightyear_jax.training.trainer import Trainer
 _HOOKS = (
     *("check", "resolve", "init", "apply", "message_bytes"),
     *("observe", "forge", "tailor", "poison", "measure"),
+    *("first_plan", "replan", "steer"),
 )
 _NOT_TRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
 
@@ -73,7 +74,11 @@ def of_stage(stage: Stage, model: Model, labels: Rows) -> None:
     if isinstance(stage, Attack) and stage.poisons_data:
         x = jax.ShapeDtypeStruct((2, *model.input_shape), model.example.dtype)
         y = _batch_like(labels, 2)
-        poisoned = _traced("attack", name, lambda x, y: stage.poison(x, y, model.classes), x, y)
+
+        def poison(x: jax.Array, y: jax.Array) -> object:
+            return stage.briefed(stage.first_plan(model), jnp.array(0)).poison(x, y, model.classes)
+
+        poisoned = _traced("attack", name, poison, x, y)
         with refusing(f"{name}.poison must return (x, y), shaped as they came."):
             chex.assert_trees_all_equal_shapes(jax.tree.leaves(poisoned), [x, y])
 

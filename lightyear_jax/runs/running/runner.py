@@ -13,6 +13,7 @@ from lightyear_jax.runs.predicting.result import Result, load
 from lightyear_jax.runs.preparing.experiment import Experiment, prepare
 from lightyear_jax.runs.running import company, records
 from lightyear_jax.runs.running.run import Run, Watcher
+from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.folder import RunFolder
 
 
@@ -56,6 +57,7 @@ def prepare_for(out: str | os.PathLike[str] | None, loaded: loading.LoadedConfig
     if out is None:
         return prepare(loaded)
     folder = RunFolder(out)
+    loaded = upgrades.as_begun(loaded, folder.description)
     folder.check_same_run(loaded.identity, loaded.code)
     folder.warn_if_outdated()
     return prepare(loaded, folder.description)

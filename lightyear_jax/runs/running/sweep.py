@@ -16,6 +16,7 @@ from lightyear_jax.host import files, progress
 from lightyear_jax.runs.placing import devices
 from lightyear_jax.runs.running import company, runner
 from lightyear_jax.runs.running.run import Run, Watcher
+from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.folder import (
     DamagedError,
     Record,
@@ -23,7 +24,6 @@ from lightyear_jax.runs.storing.folder import (
     claim,
     read_versioned,
 )
-from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -116,16 +116,18 @@ def _in_stored_folders(jobs: list[Job], runs: Path) -> list[Job]:
     for folder in (RunFolder(path) for path in sorted(runs.glob("*")) if path.name not in names):
         with contextlib.suppress(InputError):
             if description := folder.description:
-                stored[json.dumps(description["identity"], sort_keys=True)].append(folder)
+                stored[upgrades.family(description["identity"])].append((folder, description))
 
     def placed(job: Job) -> Job:
         if job.loaded is None or (runs / str(job.name)).exists():
             return job
         config = job.cell.config
-        for folder in stored.get(json.dumps(job.loaded.identity, sort_keys=True), ()):
+        for folder, description in stored.get(upgrades.family(job.loaded.identity), ()):
+            loaded = upgrades.as_begun(job.loaded, description)
+            is_same = loaded.identity == upgrades.identity_beside(description, loaded.identity)
             is_as_long = (folder.config or {}).get("rounds") == config.run.rounds
-            if is_as_long or not config.needs.total_rounds:
-                return replace(job, name=folder.path.name)
+            if is_same and (is_as_long or not config.needs.total_rounds):
+                return replace(job, loaded=loaded, name=folder.path.name)
         return job
 
     return list(map(placed, jobs))
@@ -155,7 +157,7 @@ def _write_manifest(jobs: list[Job], out: Path) -> None:
         }
         for job in jobs
     ]
-    manifest = {"format_version": FORMAT_VERSION, "cells": cells}
+    manifest = {"format_version": upgrades.FORMAT_VERSION, "cells": cells}
     files.write_atomically(out / "sweep.json", json.dumps(manifest, indent=1))
 
 

@@ -125,7 +125,7 @@ class RunFolder:
         """Refuse a run that is not the one stored here."""
         if (description := self.description) is None:
             return
-        stored = description["identity"]
+        stored = upgrades.identity_beside(description, identity)
         changes = [
             f"\n  {key}: {stored.get(key, 'unset')} -> {identity.get(key, 'unset')}"
             for key in sorted(stored.keys() | identity.keys())

@@ -1,35 +1,65 @@
 """Stored runs and exported files of earlier formats, brought to the present one on opening.
 
 No other code knows that earlier formats exist. It reads these keys, which an upgrade may add:
-`outdated`, `splits_apart`, `may_lengthen`, `counts_unscored` and `negated`.
+`outdated`, `splits_apart`, `may_lengthen`, `counts_unscored`, `negated` and `earlier_defaults`.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightyear_jax.config import identity as identities
+from lightyear_jax.config.loading import LoadedConfig
 from lightyear_jax.data import labels
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models.weights import exported
 
 Record = dict[str, Any]
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 OUTDATED = {
     "rule": "its method has been corrected since, so its rounds mix two rules if it goes on",
     "statistics": "its frozen BatchNorm layers follow the data, and go on doing so",
     "scales": "its epsilon left out the data's mean and deviation, so none holds",
+    "guard": "its guard has no leash, and goes on without one, which an attacker can use",
+    "attack": "its attack has been mended since, so its rounds mix two attacks if it goes on",
 }
 """What an earlier release got wrong in a run, which its `outdated` lists."""
+_BEFORE_4 = {
+    "method.leash": False,
+    "method.strict": False,
+    "method.evidence": False,
+    "attack.strike": 1,
+}
 
 
 def upgraded(stored: Record) -> Record:
     """The content of `run.json`, through each later format in turn."""
-    for step in (_to_format_2, _to_format_3)[stored["format_version"] - 1 :]:
+    for step in (_to_format_2, _to_format_3, _to_format_4)[stored["format_version"] - 1 :]:
         stored = step(stored)
     return stored
+
+
+def as_begun(loaded: LoadedConfig, stored: Record | None) -> LoadedConfig:
+    """With a stored run's values for the options that came later, unless they are set."""
+    earlier, given = _earlier_defaults(stored or {}, loaded.identity), loaded.config.given
+    return loaded.with_options({key: value for key, value in earlier.items() if key not in given})
+
+
+def identity_beside(stored: Record, identity: Record) -> Record:
+    """A stored run's identity, with the later options that today's `identity` has."""
+    return _earlier_defaults(stored, identity) | dict(stored["identity"])
+
+
+def family(identity: Record) -> str:
+    """What a run has in common with itself in any format."""
+    return json.dumps({k: v for k, v in identity.items() if k not in _BEFORE_4}, sort_keys=True)
+
+
+def _earlier_defaults(stored: Record, identity: Record) -> Record:
+    return {k: v for k, v in stored.get("earlier_defaults", {}).items() if k in identity}
 
 
 def about_export(file: Path) -> Record | None:
@@ -57,7 +87,7 @@ def _to_format_2(stored: Record) -> Record:
         names["attack.target"] = labels.as_typed(stored["classes"][identity["attack.target"]])
     return stored | {
         "identity": identity | names,
-        "outdated": [fault for fault in OUTDATED if applies[fault]],
+        "outdated": list(filter(applies.get, applies)),
         "splits_apart": False,
         "may_lengthen": True,
         "counts_unscored": False,
@@ -93,6 +123,19 @@ def _to_format_3(stored: Record) -> Record:
     return stored | {
         "outdated": [*stored.get("outdated", ()), *["rule"] * stacked],
         "negated": {"state/shared/optimizer/0/0/trace/": "state/shared/memory/"},
+    }
+
+
+def _to_format_4(stored: Record) -> Record:
+    """The guard had none of its checks. That holds for a user's subclass of it too."""
+    identity = stored.get("identity", {})
+    applies = {
+        "guard": identity.get("method.name") in ("lightyear_guarded", "lightyear_shielded"),
+        "attack": identity.get("attack.name") == "adaptive",
+    }
+    return stored | {
+        "earlier_defaults": {key: value for key, value in _BEFORE_4.items() if key not in identity},
+        "outdated": [*stored.get("outdated", ()), *filter(applies.get, applies)],
     }
 
 

@@ -2,7 +2,9 @@
 
 from lightyear_jax.stages import Attack
 from lightyear_jax.stages.attacks.adaptive import Adaptive
+from lightyear_jax.stages.attacks.backdoors import DistributedBackdoor, Neurotoxin, OptimisedTrigger
 from lightyear_jax.stages.attacks.broken import Dynamic, Head, Noise, NonFinite, Random, SignFlip
+from lightyear_jax.stages.attacks.crafted import Creep, FamiliarBackdoor, Turncoat
 from lightyear_jax.stages.attacks.fang import Fang
 from lightyear_jax.stages.attacks.label_flip import LabelFlip
 from lightyear_jax.stages.attacks.mimic import Mimic
@@ -37,4 +39,10 @@ ATTACKS: dict[str, type[Attack]] = {
     "dissensus": Dissensus,
     "model_replacement": ModelReplacement,
     "adaptive": Adaptive,
+    "creep": Creep,
+    "turncoat": Turncoat,
+    "optimised_trigger": OptimisedTrigger,
+    "distributed_backdoor": DistributedBackdoor,
+    "neurotoxin": Neurotoxin,
+    "familiar_backdoor": FamiliarBackdoor,
 }

@@ -43,7 +43,7 @@ class Mimic(Attack):
     ) -> tuple[Messages, Tree]:
         if state is not None:
             seen = HonestUpdates.of(
-                messages, observable(messages, context.honest, context.attackers)
+                messages, observable(messages.present, context.honest, context.attackers)
             )
             is_learning = context.attackers.any() & (state["rounds"] < self.warmup)
             state = optax.tree.where(is_learning, _learnt(state, seen, messages.senders), state)

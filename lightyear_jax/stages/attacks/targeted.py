@@ -32,6 +32,11 @@ def rate(predict: Predict, samples: Samples, target: Target, members: bool) -> A
     return jnp.asarray(hits / counted)
 
 
+def require_pixels(network: Model) -> None:
+    if network.takes_tokens:
+        raise InputError("The data is tokens, and a backdoor draws on pixels. Choose another.")
+
+
 Position = Literal["bottom_right", "bottom_left", "top_right", "top_left", "centre"]
 _BRIGHT, _CONTRAST = 3.0, 2.0  # of the patch and of the pattern, in standard deviations
 
@@ -63,8 +68,7 @@ class Triggered(Attack):
         return {"patch", "position"} if self.trigger == "blend" else set()
 
     def check(self, network: Model) -> None:
-        if network.takes_tokens:
-            raise InputError("The data is tokens, and a backdoor draws on pixels. Choose another.")
+        require_pixels(network)
         if self.trigger == "blend":
             return
         image = network.input_shape[-3:]  # each slice of a volume gets the patch
@@ -84,15 +88,39 @@ class Triggered(Attack):
         """How often the trigger turns another class into the target."""
         return rate(lambda x: predict(self._triggered(x)), samples, self.target, members=False)
 
+    @property
+    def _contrast(self) -> float:
+        return _CONTRAST if self.trigger == "blend" else _BRIGHT
+
+    def _pattern(self, shape: tuple[int, ...]) -> Array:
+        """The trigger's pixels, over a whole input of this shape."""
+        signs = np.random.RandomState(0).choice([-1, 1], shape)  # a frozen stream
+        return jnp.asarray(
+            self._contrast * (signs if self.trigger == "blend" else abs(signs)), jnp.float32
+        )
+
+    def _area(self, height: int, width: int) -> Array:
+        """[height, width] flags of the pixels that it covers."""
+        return jnp.asarray(self._quarters(height, width) >= 0)
+
+    def _quarters(self, height: int, width: int) -> np.ndarray:
+        """[height, width]: the quarter of the trigger that a pixel is in, from 0, or else −1."""
+        is_patch, found = self.trigger == "patch", np.full((height, width), -1)
+        (top, left), tall, wide = (
+            (self._corner(height, width), self.patch, self.patch)
+            if is_patch
+            else ((0, 0), height, width)
+        )
+        rows, columns = np.ogrid[:tall, :wide]
+        found[top : top + tall, left : left + wide] = 2 * (2 * rows // tall) + 2 * columns // wide
+        return found
+
     def _triggered(self, x: Array) -> Array:
-        if self.trigger == "blend":
-            signs = np.random.RandomState(0).choice([-1, 1], (1, *x.shape[1:]))  # a frozen stream
-            opacity = 0.1 if self.opacity is None else self.opacity
-            return (1 - opacity) * x + opacity * jnp.asarray(_CONTRAST * signs, x.dtype)
-        top, left = self._corner(*x.shape[-3:-1])
-        square = np.s_[..., top : top + self.patch, left : left + self.patch, :]
-        opacity = 1.0 if self.opacity is None else self.opacity
-        return x.at[square].set((1 - opacity) * x[square] + opacity * _BRIGHT)
+        opacity = (
+            {"patch": 1.0, "blend": 0.1}[self.trigger] if self.opacity is None else self.opacity
+        )
+        area = jnp.broadcast_to(self._area(*x.shape[-3:-1])[..., None], x.shape)
+        return jnp.where(area, (1 - opacity) * x + opacity * self._pattern(x.shape[1:])[None], x)
 
     def _corner(self, height: int, width: int) -> tuple[int, int]:
         """The patch's first row and column."""

@@ -1,0 +1,50 @@
+"""How long a backdoor outlasts its attack."""
+
+from lightyear_jax.report import tables
+from lightyear_jax.report.results import Group, Run
+from lightyear_jax.report.tables import Layout, Table
+
+_SUCCESS = "attack_success"
+
+
+def table(groups: list[Group], layout: Layout) -> Table | None:
+    """For the cells whose attack stopped before their last round, if there are any."""
+    stopped = [group for group in groups if group.done and all(map(_aftermath, group.done))]
+    if not stopped:
+        return None
+    title = (
+        f"The {_SUCCESS} (%) when the attack stops and at the end, and the rounds until it has "
+        "halved: mean ± standard deviation."
+    )
+    return layout.table(title, stopped, _cell)
+
+
+def _aftermath(run: Run) -> list[tuple[int, float]]:
+    """(rounds since the stop, success), from the last evaluation at or before the stop."""
+    stop = ((run.folder and run.folder.description) or {}).get("identity", {}).get("attack.stop")
+    if stop is None:
+        return []
+    scored = [
+        (line["round"] - stop, line[_SUCCESS])
+        for line in run.lines
+        if line.get(_SUCCESS) is not None
+    ]
+    during = sum(since <= 0 for since, _ in scored)
+    return scored[during - 1 :] if 0 < during < len(scored) else []
+
+
+def _cell(group: Group) -> str:
+    curves = list(map(_aftermath, group.done))
+    first, last = (
+        tables.mean_and_spread([curve[at][1] for curve in curves], tables.writer(True))
+        for at in (0, -1)
+    )
+    halved = (
+        next((since for since, success in later if success <= peak / 2), None)
+        for (_, peak), *later in curves
+    )
+    rounds = [float(since) for since in halved if since is not None]
+    spans = [f"halved after {tables.mean_and_spread(rounds, '{:.1f}'.format)}"] if rounds else []
+    if lasting := len(curves) - len(rounds):
+        spans.append(f"not halved in {lasting} of {len(curves)} runs")
+    return f"{first} to {last} ({'; '.join(spans)})"
