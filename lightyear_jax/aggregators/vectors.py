@@ -79,8 +79,7 @@ def clipping(lengths: Array, radius: ArrayLike) -> Array:
     >>> clipping(jnp.array([1.0, 8.0]), 2).tolist()
     [1.0, 0.25]
     """
-    is_long = lengths > radius
-    return jnp.where(is_long, radius / jnp.where(is_long, lengths, 1), 1)
+    return jnp.asarray(trees.shortening(lengths, radius))
 
 
 def squared_distances(rows: Array) -> Array:

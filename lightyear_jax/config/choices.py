@@ -45,6 +45,10 @@ class Choice(Generic[H, T]):
     def table(self) -> dict[str, Any]:
         return options.values_of(self.head) | self.options
 
+    def with_options(self, values: dict[str, Any]) -> "Choice[H, Any]":
+        part: Any = self.part
+        return Choice(self.head, self.options | values, part.replace(**values))
+
 
 def model(table: Table) -> Choice[ModelChoice, Any]:
     """Its part is a built-in model's class, or the user's factory or module."""

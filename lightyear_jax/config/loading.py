@@ -10,7 +10,6 @@ from typing import Any
 
 from lightyear_jax.config import identity as identities
 from lightyear_jax.config import suitability
-from lightyear_jax.config.choices import Choice
 from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core import options
@@ -53,17 +52,12 @@ class LoadedConfig:
 
     def with_options(self, values: DottedKeys) -> "LoadedConfig":
         """With other values for options of its method and its attack."""
-        config, choices = self.config, dict[str, Any]()
-        for name in ("method", "attack"):
-            if own := options.table(values, name):
-                choice = getattr(config, name)
-                choices[name] = Choice(
-                    choice.head, choice.options | own, choice.part.replace(**own)
-                )
-        if not choices:
-            return self
-        needs = choices.get("method", config.method).part.needs
-        return dataclasses.replace(self, config=dataclasses.replace(config, needs=needs, **choices))
+        choices = {
+            name: getattr(self.config, name).with_options(own)
+            for name in ("method", "attack")
+            if (own := options.table(values, name))
+        }
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **choices))
 
 
 def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:

@@ -67,7 +67,7 @@ def _timed(config: Config, attack: Choice[Any, Any]) -> Choice[Any, Any]:
     unset = {
         k: v for k, v in rounds.items() if k in attack.options and f"attack.{k}" not in config.given
     }
-    return Choice(attack.head, attack.options | unset, attack.part.replace(**unset))
+    return attack.with_options(unset)
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:

@@ -6,11 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lightyear_jax.report import tables
-from lightyear_jax.report.results import COSTS, Group
+from lightyear_jax.report.results import COSTS, SUCCESS, Group
 from lightyear_jax.report.tables import Table
 
-_SUCCESS = "attack_success"
-_LOWER_IS_BETTER = {_SUCCESS, "honest_std"}
+_LOWER_IS_BETTER = {SUCCESS, "honest_std"}
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Leaderboard:
 
     def table(self, meaning: str) -> Table:
         metrics = {self.metric: "worst case"}
-        if self.metric != _SUCCESS and any(self._worst(row, _SUCCESS) for row in self.rows):
-            metrics[_SUCCESS] = "highest attack_success (%)"
+        if self.metric != SUCCESS and any(self._worst(row, SUCCESS) for row in self.rows):
+            metrics[SUCCESS] = "highest attack_success (%)"
         body = []
         for row in self.ranked():
             cells, line = self.rows[row], list(row)
@@ -84,13 +83,13 @@ class Leaderboard:
             name
             for name, group in cells.items()
             if not math.isnan(self.mean(group, metric))
-            or (metric != _SUCCESS and group.statuses["diverged"])
+            or (metric != SUCCESS and group.statuses["diverged"])
         ]
         return min(known, key=lambda name: self._merit(cells[name], metric), default=None)
 
     def _merit(self, group: Group, metric: str) -> tuple[float, float]:
         mean = self.mean(group, metric) * sign(group, metric)
-        diverged = 0 if metric == _SUCCESS else group.statuses["diverged"] / len(group.runs)
+        diverged = 0 if metric == SUCCESS else group.statuses["diverged"] / len(group.runs)
         return -diverged, 0 if math.isnan(mean) else mean
 
 

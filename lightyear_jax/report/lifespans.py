@@ -1,10 +1,8 @@
 """How long a backdoor outlasts its attack."""
 
 from lightyear_jax.report import tables
-from lightyear_jax.report.results import Group, Run
+from lightyear_jax.report.results import SUCCESS, Group, Run
 from lightyear_jax.report.tables import Layout, Table
-
-_SUCCESS = "attack_success"
 
 
 def table(groups: list[Group], layout: Layout) -> Table | None:
@@ -13,7 +11,7 @@ def table(groups: list[Group], layout: Layout) -> Table | None:
     if not stopped:
         return None
     title = (
-        f"The {_SUCCESS} (%) when the attack stops and at the end, and the rounds until it has "
+        f"The {SUCCESS} (%) when the attack stops and at the end, and the rounds until it has "
         "halved: mean ± standard deviation."
     )
     return layout.table(title, stopped, _cell)
@@ -21,14 +19,11 @@ def table(groups: list[Group], layout: Layout) -> Table | None:
 
 def _aftermath(run: Run) -> list[tuple[int, float]]:
     """(rounds since the stop, success), from the last evaluation at or before the stop."""
-    stop = ((run.folder and run.folder.description) or {}).get("identity", {}).get("attack.stop")
-    if stop is None:
+    measured = [line for line in run.lines if line.get(SUCCESS) is not None]
+    stored = (run.folder.description if measured and run.folder else None) or {}
+    if (stop := stored.get("identity", {}).get("attack.stop")) is None:
         return []
-    scored = [
-        (line["round"] - stop, line[_SUCCESS])
-        for line in run.lines
-        if line.get(_SUCCESS) is not None
-    ]
+    scored = [(line["round"] - stop, line[SUCCESS]) for line in measured]
     during = sum(since <= 0 for since, _ in scored)
     return scored[during - 1 :] if 0 < during < len(scored) else []
 

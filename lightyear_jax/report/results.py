@@ -24,6 +24,7 @@ SCORES = {
     "held_out_worst": "worst honest client's {} at the held-out sites",
 }
 """The keys that hold the run's metric, and what each means."""
+SUCCESS = "attack_success"
 COSTS = ("round", "seconds", "bytes_sent", "bytes_total")
 
 

@@ -183,15 +183,9 @@ class Trainer(struct.PyTreeNode):
     def losses(self, variables: Variables, samples: Samples, errors: float = 0) -> Array:
         """[capacity]: each sample's loss in evaluation mode, plus `errors` times its soft error."""
         (trainer, samples), weights = self._past_body(samples), samples.class_weights
-
-        def of_batch(x: Array, y: Array) -> Array:
-            logits = trainer.model.logits(variables, x)
-            values = losses.per_image(logits, y, weights, self.options)
-            return (
-                values + errors * losses.soft_errors(logits, y, weights, 0.5) if errors else values
-            )
-
-        return jnp.asarray(samples.map(of_batch))
+        return jnp.asarray(
+            samples.map(lambda x, y: trainer._losses(variables, weights, x, y, errors))
+        )
 
     def calibration(self, variables: Variables, samples: Samples) -> Array:
         """[3]: accuracy, expected calibration error, and mean confidence."""
@@ -271,8 +265,12 @@ class Trainer(struct.PyTreeNode):
         weights = trees.merge(rest.with_weight(weights, space.moved_weight(moves)), weights)
         return {**buffers, "params": trees.merge(params, weights)}
 
-    def _losses(self, variables: Variables, weights: Array | None, x: Array, y: Array) -> Array:
-        return losses.per_image(self.model.logits(variables, x), y, weights, self.options)
+    def _losses(
+        self, variables: Variables, weights: Array | None, x: Array, y: Array, errors: float = 0
+    ) -> Array:
+        logits = self.model.logits(variables, x)
+        values = losses.per_image(logits, y, weights, self.options)
+        return values + errors * losses.soft_errors(logits, y, weights, 0.5) if errors else values
 
     def _training_loss(
         self, like: Variables, params: Tree, buffers: Variables, *batch: Any

@@ -16,12 +16,11 @@ from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.linear import Linear
 from lightyear_jax.stages import Attack, option
 from lightyear_jax.stages.attack import Receivers
-from lightyear_jax.stages.attacks.crafted import Creep
+from lightyear_jax.stages.attacks.crafted import Creep, wrongness
 from lightyear_jax.stages.attacks.tailored import Dissensus
 from lightyear_jax.training import losses
 from lightyear_jax.training.trainer import Trainer
 
-_SOFTNESS = 0.25  # in logits: how far from a tie an answer counts as plainly right or wrong
 _FAR_SHIFT = 10.0  # where a few rounds of traps lead
 _EPOCHS, _LEAST_HELP = 10, 0.01  # of a trial of that shift, and the accuracy that counts as help
 _TRAP_VALUE = 0.5  # accuracy that a shift by e is worth: no single round shows its harm
@@ -53,7 +52,8 @@ class Adaptive(Attack):
       hardly any loss. It also teaches what the attackers know, so it waits for the round `strike`.
 
     Each is rehearsed. Its harm is the accuracy that it costs on held-out samples, and the shift of
-    scale that it leaves, unless longer steps would help the model.
+    scale that it leaves, unless longer steps would help the model. A message that harms all
+    receivers together less than zeros do is sent to none.
     """
 
     needs_classes = True
@@ -68,19 +68,22 @@ class Adaptive(Attack):
     rate: float = option(1e-3, "their learning rate", gt=0)
 
     def tailor(self, key: Array, receivers: Receivers) -> Tree:
-        directions = self._directions(keys.derive(key, "directions"), receivers)
+        number = receivers.round + 1
+        strikes = number >= self.strike
+        directions = self._directions(keys.derive(key, "directions"), receivers, strikes)
         plans = [_Plan(mean=0), _Plan(mean=-1), _Plan(back=3), _Plan(reversed=1)]
         plans += [_Plan(length=1, shift=shift) for shift in self.traps]
         plans += [_Plan(direction=1 + len(self.lies), length=length) for length in self.blows]
         plans += [_Plan(direction=1 + index, length=1) for index in range(len(self.lies))]
-        strikes = receivers.round + 1 >= self.strike
         table = jax.tree.map(lambda *column: jnp.array(column), *plans)
         judged = receivers.draw(keys.derive(key, "judged"), _JUDGED, held_out=True)
-        trap_value = jnp.where(strikes, 0, _trap_value(receivers))
+        # In the round that it has aimed at, only the harm that shows at once counts.
+        trap_value = lax.cond(number == self.strike, lambda: 0.0, lambda: _trap_value(receivers))
         shared = (receivers.trainer, receivers.variables, judged, trap_value)
         opposed = Dissensus().tailor(key, receivers)["params"]
+        update = trees.weighted_sum(receivers.updates, trees.normalised(receivers.reached))
 
-        def message(index: Array, consensus: Tree, update: Tree, opposed: Tree) -> Tree:
+        def message(index: Array, consensus: Tree, opposed: Tree) -> Tree:
             plan = trees.take(table, index)
             params = trees.add(trees.scale(consensus["params"], plan.mean), update, -plan.back)
             params = trees.add(params, trees.take(directions, plan.direction), plan.length)
@@ -89,20 +92,20 @@ class Adaptive(Attack):
             return consensus | {"params": trees.where(plan.reversed > 0, opposed, params)}
 
         def messages(indices: Array) -> Tree:
-            return jax.vmap(message)(indices, receivers.consensus, updates, opposed)
+            return jax.vmap(message)(indices, receivers.consensus, opposed)
 
         def harms(index: Array) -> Array:
             outcome = receivers.rehearse(messages(jnp.full(len(receivers.odds), index)))
             return jnp.asarray(receivers.axis.map(_harm, outcome, shared=shared))
 
-        mean = trees.weighted_sum(receivers.updates, trees.normalised(receivers.reached))
-        updates = trees.repeat(mean, len(receivers.odds))
         untried = jnp.full((len(plans), len(receivers.odds)), -jnp.inf)
         count = len(plans) - jnp.where(strikes, 0, len(self.lies))
         found = lax.fori_loop(0, count, lambda at, found: found.at[at].set(harms(at)), untried)
-        return messages(found.argmax(0))
+        # One receiver's rehearsal is noisy, and a message that is sent by mistake can teach a lot.
+        totals = jnp.where(receivers.reached[None], found, 0).sum(1, keepdims=True)
+        return messages(jnp.where(totals < totals[0, 0], -jnp.inf, found).argmax(0))
 
-    def _directions(self, key: Array, receivers: Receivers) -> Tree:
+    def _directions(self, key: Array, receivers: Receivers, strikes: Array) -> Tree:
         """A stack of steps: the descent, the lies, each going on from the last, and the ascent."""
         mean = trees.weighted_sum(receivers.messages.models, trees.normalised(receivers.honest))
         trainer, adam = receivers.trainer, optax.adam(self.rate)
@@ -113,13 +116,10 @@ class Adaptive(Attack):
             x, y = samples.batch(slice(None))
             logits = predict(x)
             loss = losses.per_image(logits, y, None, trainer.options).mean()
-            return (
-                weights[0] * loss
-                - weights[1] * losses.soft_errors(logits, y, None, _SOFTNESS).mean()
-            )
+            return weights[0] * loss - weights[1] * wrongness(logits, y).mean()
 
         def descend(carry: Tree, leg: Tree) -> tuple[Tree, Tree]:
-            key, weights = leg
+            key, weights, is_wanted = leg
 
             def step(index: Array, carry: Tree) -> Tree:
                 batch = receivers.draw(jax.random.fold_in(key, index), _BATCH)
@@ -128,12 +128,13 @@ class Adaptive(Attack):
                 return optax.apply_updates(carry[0], updates), state
 
             carry = optax.tree.where(weights[0] < 0, first, carry)
-            carry = lax.fori_loop(0, self.steps, step, carry)
+            carry = lax.fori_loop(0, self.steps * is_wanted, step, carry)
             return carry, trees.subtract(carry[0], mean["params"])
 
         first = (mean["params"], adam.init(mean["params"]))
         weights = np.array([(1, 0), *((1, lie) for lie in self.lies), (-1, 1)], np.float32)
-        return lax.scan(descend, first, (jax.random.split(key, len(weights)), weights))[1]
+        wanted = jnp.array([True, *[strikes] * len(self.lies), True])
+        return lax.scan(descend, first, (jax.random.split(key, len(weights)), weights, wanted))[1]
 
 
 def _shifted(model: Model, params: Tree, shift: Array, gain: Array) -> Tree:
@@ -165,7 +166,7 @@ def _trap_value(receivers: Receivers) -> Array:
 
 def _errors(trainer: Trainer, model: Variables, judged: Samples) -> Array:
     predict, samples = trainer.model.predictor(model, judged)
-    return jnp.mean(samples.map(lambda x, y: losses.soft_errors(predict(x), y, None, _SOFTNESS)))
+    return jnp.mean(samples.map(lambda x, y: wrongness(predict(x), y)))
 
 
 def _harm(

@@ -165,7 +165,9 @@ class Creep(Crafted):
             )
             brittleness = jnp.log(((shaken - logits) ** 2).mean() + 1e-30)
             strikes = receivers.round + 1 >= self.strike
-            return victim.loss(logits, y), jnp.where(strikes, _wrongness(logits, y), brittleness)
+            return victim.loss(logits, y), jnp.where(
+                strikes, 2 * wrongness(logits, y).mean(), brittleness
+            )
 
         return self.most_harmful(key, receivers, aim, trees.zeros_like(receivers.own))
 
@@ -185,7 +187,7 @@ class Turncoat(Crafted):
         def aim(victim: Victim, params: Tree, key: Array, samples: Samples) -> tuple[Array, Array]:
             x, y = samples.batch(slice(None))
             logits = victim.logits(params, x)
-            return victim.loss(logits, y), _wrongness(logits, y)
+            return victim.loss(logits, y), 2 * wrongness(logits, y).mean()
 
         def helpful() -> Tree:
             progress = self._descended(key, receivers, aim, jnp.zeros(()), self._start(receivers))
@@ -248,8 +250,9 @@ class FamiliarBackdoor(Crafted):
         return jnp.asarray((1 - self.opacity) * x + self.opacity * self.plan["image"][None])
 
 
-def _wrongness(logits: Array, y: Array) -> Array:
-    return 2 * losses.soft_errors(logits, y, None, _SOFTNESS).mean()
+def wrongness(logits: Array, y: Array) -> Array:
+    """[batch] errors, smooth enough to descend."""
+    return losses.soft_errors(logits, y, None, _SOFTNESS)
 
 
 def _each(receivers: Receivers, fn: Callable[..., Tree], stack: Tree, shared: Tree = None) -> Tree:

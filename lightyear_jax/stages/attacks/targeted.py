@@ -94,10 +94,10 @@ class Triggered(Attack):
 
     def _pattern(self, shape: tuple[int, ...]) -> Array:
         """The trigger's pixels, over a whole input of this shape."""
+        if self.trigger == "patch":
+            return jnp.full(shape, _BRIGHT, jnp.float32)
         signs = np.random.RandomState(0).choice([-1, 1], shape)  # a frozen stream
-        return jnp.asarray(
-            self._contrast * (signs if self.trigger == "blend" else abs(signs)), jnp.float32
-        )
+        return jnp.asarray(_CONTRAST * signs, jnp.float32)
 
     def _area(self, height: int, width: int) -> Array:
         """[height, width] flags of the pixels that it covers."""
