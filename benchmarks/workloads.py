@@ -25,6 +25,7 @@ from benchmarks.settings import (
     race_rounds,
     round_of,
 )
+from benchmarks.simulated_time import clock, fedbuff
 from benchmarks.studies import demo, frozen_head, pfl
 
 
@@ -194,6 +195,8 @@ WORKLOADS = {
         backends,
         scaling,
         population,
+        clock,
+        fedbuff,
         start_up,
         reading,
     )

@@ -41,7 +41,16 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
     "name",
-    ["models", "federations", "kernels", "python", "parts", "scans", *slow("config", "sweeps")],
+    [
+        "models",
+        "federations",
+        "kernels",
+        "python",
+        "parts",
+        "scans",
+        "time",
+        *slow("config", "sweeps"),
+    ],
 )
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]

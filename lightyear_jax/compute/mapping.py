@@ -136,7 +136,7 @@ class ClientAxis:
         """A padded `stack` with `new` in its `rows`. A slice stands for all the real ones."""
         if isinstance(rows, slice):
             return self.pad(new)
-        return jax.tree.map(lambda whole, part: whole.at[rows].set(part), stack, new)
+        return trees.put(stack, rows, new)
 
     def fold_neighbours(
         self,

@@ -117,17 +117,40 @@ class Samples(struct.PyTreeNode):
         A partial batch is filled with the client's own images, so that BatchNorm sees only real
         ones. A row's share is its weight in the batch's mean: zero for the fillers.
         """
-        order = keys.shuffled(keys.derive(key, "order"), self.size, self.capacity)
+        order = self._order(key)
 
         def body(index: Array, carry: Tree) -> Tree:
-            places = index * size + jnp.arange(size)
-            rows, is_real = order[places % jnp.maximum(self.size, 1)], places[0] < self.size
-            # A batch of padding is dropped, but a zero gradient's norm would give `grad` a NaN.
-            share = trees.normalised(((places < self.size) | ~is_real).astype(jnp.float32))
-            stepped = step(carry, keys.derive(key, "step", index), rows, share)
+            stepped = step(carry, *self._batch_at(key, order, index, size))
+            is_real = index * size < self.size
             return trees.where(is_real, stepped, carry) if self.lockstep or one_batch else stepped
 
         return lax.fori_loop(0, 1 if one_batch else -(-self.walked // size), body, carry)
+
+    def fold_steps(
+        self, step: Step, carry: Tree, key: Array, size: int, count: Array, most: int
+    ) -> Tree:
+        """The first `count` batches, of `most` at most, that passes of `fold` would take."""
+
+        def body(index: Array, both: Tree) -> Tree:
+            epoch, place = jnp.divmod(index, jnp.maximum(-(-self.size // size), 1))
+            own, (carry, order) = jax.random.fold_in(key, epoch), both
+            order = lax.cond(place == 0, self._order, lambda _: order, own)
+            stepped = step(carry, *self._batch_at(own, order, place, size))
+            return trees.where(index < count, stepped, carry) if self.lockstep else stepped, order
+
+        first = (carry, jnp.arange(self.capacity))
+        return lax.fori_loop(0, most if self.lockstep else count, body, first)[0]
+
+    def _order(self, key: Array) -> Array:
+        return keys.shuffled(keys.derive(key, "order"), self.size, self.capacity)
+
+    def _batch_at(self, key: Array, order: Array, index: Array, size: int) -> tuple[Array, ...]:
+        """A step's key, rows and shares."""
+        places = index * size + jnp.arange(size)
+        rows, is_real = order[places % jnp.maximum(self.size, 1)], places[0] < self.size
+        # A batch of padding is dropped, but a zero gradient's norm would give `grad` a NaN.
+        share = trees.normalised(((places < self.size) | ~is_real).astype(jnp.float32))
+        return keys.derive(key, "step", index), rows, share
 
     def total(self, values: Array) -> Array:
         """The sum of [capacity, ...] `values` over the real rows."""

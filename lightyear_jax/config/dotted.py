@@ -83,6 +83,8 @@ def anchor(key: str, value: Any, folder: Path) -> Any:
     if key in _NAME_OR_PATH and value not in _NAME_OR_PATH[key] and not value.startswith("tfds:"):
         named = None if Path(absolute(value)).exists() else spelled(value, _NAME_OR_PATH[key])
         return named or absolute(value)
+    if key in ("clock.samples_per_second", "clock.megabits"):
+        return absolute(value)
     is_file = value.startswith((".", "~", "/")) or value.endswith(".safetensors")
     if key == "model.pretrained" and (is_file or Path(absolute(value)).exists()):
         return absolute(value)

@@ -16,6 +16,7 @@ SIGNATURES = {
     "train.loss": ["logits, labels"],
     "eval.metric": _SCORES,
     "eval.also": _SCORES,
+    "method.selection": ["key, clients"],
     "data.partition": ["labels, clients, rng"],
 }
 

@@ -18,6 +18,7 @@ from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import fingerprints, plugins
 from lightyear_jax.host.plugins import FROM_PYTHON
+from lightyear_jax.links.clock import PER_CLIENT
 from lightyear_jax.links.topology import TOPOLOGIES
 from lightyear_jax.models.catalogue import is_module
 from lightyear_jax.models.weights import published
@@ -50,6 +51,9 @@ def of(config: Config, dataset: Dataset, external: Dataset | None) -> DottedKeys
         )
     for key, names in {"data.partition": PARTITION_NAMES, "topology.name": TOPOLOGIES}.items():
         if key in identity and key not in own and identity[key] not in names:
+            identity[key] = _file_digest(Path(identity[key]))
+    for key in (f"clock.{name}" for name in PER_CLIENT):
+        if isinstance(identity.get(key), str):
             identity[key] = _file_digest(Path(identity[key]))
     identity |= {key: ", ".join(words) for key, words in own.items()}
     if "eval.also" in own:

@@ -23,8 +23,10 @@ from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.options import Options
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
+from lightyear_jax.links.clock import PER_CLIENT, ClockOptions
 from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.links.topology import TOPOLOGIES, TopologyOptions
+from lightyear_jax.methods import Needs
 from lightyear_jax.methods.catalogue import METHODS
 from lightyear_jax.models import patterns
 from lightyear_jax.models.adapter import Model
@@ -45,6 +47,7 @@ SECTIONS: dict[str, type[Options]] = {
     "attack": AttackChoice,
     "defence": Defence,
     "network": Reliability,
+    "clock": ClockOptions,
     "privacy": Privacy,
     "compression": Compression,
     "server": ServerOptimizer,
@@ -100,6 +103,7 @@ def parse(settings: DottedKeys, data: Any = None, stages: Any = None, **parts: A
         stages=dict(_stage(label, table) for label, table in staged.items()),
         defence=_defence(tables["defence"]),
         network=options.parse(Reliability, tables["network"], "network").without_zeros(),
+        clock=_clock(options.table(needs.defaults, "clock") | tables["clock"], needs),
         privacy=options.parse(Privacy, tables["privacy"], "privacy").checked(),
         compression=_compression(tables["compression"]),
         server=_server(options.table(needs.defaults, "server") | tables["server"]),
@@ -179,6 +183,19 @@ def _compression(table: Mapping[str, Any]) -> Compression:
         name = "top_k" if key == "share" else "qsgd"
         raise InputError(f"compression.{key} is set, but no code. Set compression.name = {name}.")
     return options.parse(Compression, table, "compression")
+
+
+def _clock(table: Mapping[str, Any], needs: Needs) -> ClockOptions | None:
+    if not (table or needs.concurrency):
+        return None
+    clock = options.parse(ClockOptions, table, "clock")
+    for key in PER_CLIENT:
+        if isinstance(path := getattr(clock, key), str) and not Path(path).is_file():
+            raise InputError(
+                f"clock.{key} = {Path(path).name!r} is no plain number, and {path} is no file. "
+                "Give a number, a list with one for each client, or the path of a CSV."
+            )
+    return clock
 
 
 def _defence(table: Mapping[str, Any]) -> Defence:

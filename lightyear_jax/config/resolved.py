@@ -23,6 +23,7 @@ from lightyear_jax.core.errors import warn
 from lightyear_jax.data.options import DataOptions
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import FROM_PYTHON, Own
+from lightyear_jax.links.clock import ClockOptions
 from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.links.topology import TopologyOptions
 from lightyear_jax.methods import Algorithm, Needs
@@ -62,6 +63,7 @@ class Config:
     stages: dict[str, Choice[StageChoice, Stage]]
     defence: Defence
     network: Reliability
+    clock: ClockOptions | None
     privacy: Privacy
     compression: Compression
     server: ServerOptimizer
@@ -95,6 +97,7 @@ class Config:
             "method": self.method.part.unused,
             "attack": self.attack.part.unused | persistence,
             "defence": self.defence.unused | (set() if self.defence.steps else {"before"}),
+            "clock": {"deadline"} if needs.links == "none" else (),
             "privacy": self.privacy.unused,
             "compression": self.compression.unused | (set() if has_graph else {"consensus"}),
             "server": self.server.unused,
@@ -152,9 +155,11 @@ class Config:
     def _sections(self) -> dict[str, Any]:
         """By the prefix of their keys, in the order of a stored config."""
         tables = {n: getattr(self, n) for n in ("data", "model", "train", "topology", "attack")}
-        later = ("defence", "network", "privacy", "compression", "server", "method", "compute")
-        tables |= self.stages | {n: getattr(self, n) for n in (*later, "eval", "checkpoint")}
-        return {"": self.run} | {f"{name}.": table for name, table in tables.items()}
+        later = ("defence", "network", "clock", "privacy", "compression", "server", "method")
+        tables |= self.stages | {
+            n: getattr(self, n) for n in (*later, "compute", "eval", "checkpoint")
+        }
+        return {"": self.run} | {f"{name}.": table for name, table in tables.items() if table}
 
 
 def _values(section: Any) -> dict[str, Any]:

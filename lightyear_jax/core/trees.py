@@ -159,6 +159,10 @@ def take(stack: Tree, index: Array | int | slice) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], stack)
 
 
+def put(stack: Tree, index: Array | int, rows: Tree) -> Tree:
+    return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), stack, rows)
+
+
 def repeat(tree: Tree, count: int) -> Tree:
     """A stack of `count` copies."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)

@@ -17,7 +17,9 @@ from lightyear_jax.methods.rounds.needs import Facts, Needs
 from lightyear_jax.methods.rounds.peer_round import PeerRound
 from lightyear_jax.methods.rounds.pooling import Pooled, Pooling
 from lightyear_jax.methods.rounds.server_round import ServerRound
+from lightyear_jax.methods.rounds.timing import Effort
 from lightyear_jax.methods.rules import PeerRule, ServerRule
+from lightyear_jax.methods.selection import Candidates, Oort, PowerOfChoice, Selection
 from lightyear_jax.models.adapter import Model
 from lightyear_jax.training.losses import proximal
 from lightyear_jax.training.paired import Rise
@@ -37,6 +39,7 @@ from lightyear_jax.methods.server.median import (
 # isort: split
 from lightyear_jax.methods.ntk.ntk_dfl import NtkDfl
 from lightyear_jax.methods.ntk.ntk_fl import NtkFl
+from lightyear_jax.methods.peer.ad_psgd import AdPsgd
 from lightyear_jax.methods.peer.dfedavg import DFedAvg, DFedAvgM
 from lightyear_jax.methods.peer.dfedsam import DFedSam
 from lightyear_jax.methods.peer.dispfl import DisPfl
@@ -49,12 +52,14 @@ from lightyear_jax.methods.peer.nearby import Balance, CsPlus, ScClip, Ubar
 from lightyear_jax.methods.peer.tracking import GradientTracking, QgMomentum
 from lightyear_jax.methods.server.afa import Afa
 from lightyear_jax.methods.server.asmr import Asmr
+from lightyear_jax.methods.server.asynchronous import FedAsync, FedBuff
 from lightyear_jax.methods.server.cfl import Cfl
 from lightyear_jax.methods.server.ditto import Ditto
 from lightyear_jax.methods.server.elastic import Elastic
 from lightyear_jax.methods.server.fed3r import Fed3R
 from lightyear_jax.methods.server.fedavg import FedAdam, FedAvg, FedAvgM, FedProx, FedVg, FedYogi
 from lightyear_jax.methods.server.feddyn import FedDyn
+from lightyear_jax.methods.server.fednova import FedNova
 from lightyear_jax.methods.server.finetune import FineTune
 from lightyear_jax.methods.server.flame import Flame
 from lightyear_jax.methods.server.fltrust import FlTrust
@@ -63,12 +68,14 @@ from lightyear_jax.methods.server.personal_layers import FedBn, FedPer, FedRep
 from lightyear_jax.methods.server.scaffold import Scaffold
 
 __all__ = [
+    "AdPsgd",
     "Afa",
     "Algorithm",
     "Asmr",
     "AveragingRule",
     "Balance",
     "Bulyan",
+    "Candidates",
     "CenteredClipping",
     "Cfl",
     "Client",
@@ -80,15 +87,19 @@ __all__ = [
     "DPsgd",
     "DisPfl",
     "Ditto",
+    "Effort",
     "Elastic",
     "Facts",
     "Fed3R",
     "FedAdam",
+    "FedAsync",
     "FedAvg",
     "FedAvgM",
     "FedBn",
+    "FedBuff",
     "FedDyn",
     "FedFomo",
+    "FedNova",
     "FedPer",
     "FedProx",
     "FedRep",
@@ -115,18 +126,21 @@ __all__ = [
     "Needs",
     "NtkDfl",
     "NtkFl",
+    "Oort",
     "Oracle",
     "Peer",
     "PeerRound",
     "PeerRule",
     "Pooled",
     "Pooling",
+    "PowerOfChoice",
     "QgMomentum",
     "Rise",
     "Samples",
     "ScClip",
     "Scaffold",
     "Scorer",
+    "Selection",
     "ServerRound",
     "ServerRule",
     "Start",

@@ -1,23 +1,28 @@
 """The short way to write the two commonest rounds. Both are made of the public steps."""
 
+from typing import Literal
+
 import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lightyear_jax.core import trees
-from lightyear_jax.core.errors import refusing
+from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.options import option, same_as
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.host.plugins import Own
 from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
 from lightyear_jax.methods.rounds.client import Client
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.inbox import Peer, Scorer
 from lightyear_jax.methods.rounds.method import Info, Parts, State
-from lightyear_jax.methods.rounds.needs import BatchStats, Needs
+from lightyear_jax.methods.rounds.needs import BatchStats, Facts, Needs
 from lightyear_jax.methods.rounds.peer_round import PeerRound
 from lightyear_jax.methods.rounds.server_round import ServerRound
+from lightyear_jax.methods.rounds.timing import Effort
+from lightyear_jax.methods.selection import NAMED, Selection
 
 
 class PeerRule(Algorithm):
@@ -96,10 +101,26 @@ class ServerRule(Algorithm):
 
     batch_stats: BatchStats = same_as(PeerRule, "batch_stats")
     clients_per_round: int | None = option(None, "clients sampled a round; unset: all", ge=1)
+    selection: Literal["uniform", "power_of_choice", "oort"] | Own | None = option(
+        None, "how they are chosen; unset: uniform"
+    )
+    concurrency: int | None = option(
+        None, "clients at work at once, of whom a round hears the next; unset: it waits", ge=1
+    )
 
     @property
     def needs(self) -> Needs:
-        return Needs(cohort=self.clients_per_round, batch_stats=self.batch_stats)
+        chosen = self.selection
+        return Needs(
+            cohort=self.clients_per_round,
+            batch_stats=self.batch_stats,
+            selection=chosen.function if isinstance(chosen, Own) else NAMED.get(chosen or ""),
+            concurrency=self.concurrency,
+        )
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        beside = self.extra_vectors() * payload(facts.model.shapes["params"])
+        return Effort(usual.samples, usual.bytes + beside)
 
     def new_server_memory(self, params: Tree, clients: int) -> Tree:
         return None
@@ -132,6 +153,10 @@ class ServerRule(Algorithm):
         weights = jax.tree.map(cohort.among_present, weights)
         return *self.update(cohort, weights), {"weights": cohort.overall(weights)}
 
+    def discount(self, staleness: Array) -> Array:
+        """Under `concurrency`, the factor on an update whose model is so many rounds old."""
+        return (1.0 + staleness) ** -0.5
+
     def personal_model(self, memory: Tree) -> Variables | None:
         """The models that clients are evaluated on, if they are not the server's."""
         return None
@@ -141,6 +166,11 @@ class ServerRule(Algorithm):
         return 0
 
     def first_state(self, start: Start) -> State:
+        if self.extra_vectors() and self.needs.concurrency:
+            raise InputError(
+                "The method sends vectors beside the model, which must not be stale. Unset "
+                "method.concurrency."
+            )
         model, federation = start.model(), start.federation
         common, params = self.needs.sent(model), trees.floats(model["params"])
         local = {name: tree for name, tree in model.items() if name not in common}
@@ -151,7 +181,10 @@ class ServerRule(Algorithm):
     def run_round(self, round: ServerRound) -> tuple[State, Info]:
         model, memory = round.broadcast(round.shared["model"]), round.shared["memory"]
         trained = round.train(self.train, common=model, broadcast=memory)
-        cohort = round.send(trained, self.extra_vectors() * payload(model["params"]))
+        scales = self.discount(round.staleness) if self.needs.concurrency else None
+        cohort = round.send(trained, self.extra_vectors() * payload(model["params"]), scales)
+        if isinstance(selection := self.needs.selection, Selection) and selection.weighs_alike:
+            cohort = cohort.replace(sizes=jnp.minimum(cohort.sizes, 1))
         params = trees.floats(model["params"])
         cohort = cohort.replace(memory=memory, params=params, start=cohort.start | model)
         if round.is_private_sum:

@@ -16,8 +16,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from lightyear_jax.core.errors import human_bytes
-from lightyear_jax.report import acceptance, cases, class_mix, classes, heat_map, tables, trust
+from lightyear_jax.core.errors import human_bytes, human_time
+from lightyear_jax.report import (
+    acceptance,
+    cases,
+    class_mix,
+    classes,
+    heat_map,
+    participation,
+    tables,
+    trust,
+)
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.panels import MOST_CLIENTS, pages, seed_of, title_of
 from lightyear_jax.report.results import Group, Run, are_fractions
@@ -37,6 +46,11 @@ _STYLE: Any = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#000000", "#56b4e9"]
+_AXES = {
+    "round": "round",
+    "bytes_total": "bytes sent in all",
+    "simulated_seconds": "simulated time",
+}
 _DASHES = ["-", "--", ":", "-."]
 
 
@@ -71,6 +85,16 @@ class Figures:
             yield from self._line_pages(
                 self.layout.columns, lambda ax, g: self._curves(ax, g, "bytes_total")
             )
+
+    def time(self) -> Iterator[Figure]:
+        if any("simulated_seconds" in run.lines[-1] for group in self.groups for run in group.done):
+            yield from self._line_pages(
+                self.layout.columns, lambda ax, g: self._curves(ax, g, "simulated_seconds")
+            )
+
+    def participation(self) -> Iterator[Figure]:
+        runs = self._examples(lambda run: participation.of(run) is not None)
+        return self._run_pages(runs, participation.draw, 2.9)
 
     def attackers(self) -> Iterator[Figure]:
         if "attack.clients" in self.groups[0].labels:
@@ -157,9 +181,9 @@ class Figures:
         return runs
 
     def _run_pages(
-        self, runs: dict[str, Run], draw: Callable[[Axes, Run], None]
+        self, runs: dict[str, Run], draw: Callable[[Axes, Run], None], side: float | None = None
     ) -> Iterator[Figure]:
-        side = max(map(classes.inches, runs.values()), default=0)
+        side = side or max(map(classes.inches, runs.values()), default=0)
         for figure, panels in pages(list(runs.items()), side):
             for ax, (title, run) in panels:
                 draw(ax, run)
@@ -241,12 +265,13 @@ class Figures:
             if along != "round":
                 points = [(math.log10(place), seeds) for place, seeds in points]
             self._band(ax, points, styles[self._series(group)])
-        ax.set_xlabel("round" if along == "round" else "bytes sent in all")
+        ax.set_xlabel(_AXES[along])
         ax.xaxis.set_major_locator(MaxNLocator(5 if along == "round" else 4, integer=True))
         if along != "round":
             low, high = ax.get_xlim()
             ax.set_xlim(math.floor(low), math.ceil(high))
-            ax.xaxis.set_major_formatter(lambda power, _: human_bytes(10**power))
+            write = human_bytes if along == "bytes_total" else human_time
+            ax.xaxis.set_major_formatter(lambda power, _: write(10**power))
 
     def _by_attackers(self, ax: Axes, groups: list[Group]) -> None:
         def count(group: Group) -> int:
@@ -283,7 +308,7 @@ class Figures:
 
 
 _NAMES = (
-    *("overview", "curves", "bytes", "attackers", "epsilon"),
+    *("overview", "curves", "bytes", "time", "attackers", "epsilon", "participation"),
     *("leaderboard", "classes", "confusion", "cases", "trust", "acceptance", "class_mix"),
 )
 

@@ -10,6 +10,8 @@ from lightyear_jax.report import formats
 from lightyear_jax.report.tables import Table
 
 _CAPTIONS = {
+    "time": "The score against simulated time, each as a mean over the seeds.",
+    "participation": "How often each client took part.",
     "curves": "The score after each round.",
     "bytes": "The score against all bytes sent.",
     "attackers": "The score against the number of attackers.",

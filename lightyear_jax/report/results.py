@@ -25,7 +25,7 @@ SCORES = {
 }
 """The keys that hold the run's metric, and what each means."""
 SUCCESS = "attack_success"
-COSTS = ("round", "seconds", "bytes_sent", "bytes_total")
+COSTS = ("round", "seconds", "bytes_sent", "bytes_total", "simulated_seconds")
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,11 @@ class Run:
             return None
         noise, rate, delta = (self.summary[key] for key in ("noise", "sampling_rate", "delta"))
         return epsilon_of(noise, rate, len(self.lines), delta)
+
+    def first_at(self, key: str, target: float) -> Record | None:
+        """The first evaluated round whose score is `target` or better."""
+        scored = (line for line in self.lines if line.get(key) is not None)
+        return next((line for line in scored if self.sign(key) * (line[key] - target) >= 0), None)
 
     def reported(self, best: bool) -> Record:
         """The last round's line, or the first of those with the best `validation_mean`."""
@@ -195,17 +200,22 @@ def labels_of(run: Run) -> dict[str, Any]:
     return {**labels, **entry["point"]}
 
 
-def group(runs: list[Run], best: bool) -> list[Group]:
-    """A group a cell, holding the candidate whose mean `validation_mean` over seeds is best."""
+def group(runs: list[Run], best: bool, race: float | None = None) -> list[Group]:
+    """A group a cell, holding the candidate whose mean `validation_mean` over seeds is best.
+
+    Under a clock, those whose `validation_mean` is soonest at the target of a `race` come first.
+    """
     cells: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         cells[repr(labels_of(run))][repr(run.entry["candidate"])].append(run)
 
-    def merit(seeds: list[Run]) -> tuple[int, float]:
+    def merit(seeds: list[Run]) -> tuple[float, ...]:
         key = "validation_mean"
         scores = [(run, run.reported(best).get(key)) for run in seeds if run.status == "done"]
         known = [run.sign(key) * score for run, score in scores if score is not None]
-        return len(known), statistics.fmean(known) if known else -math.inf
+        ends = [run.first_at(key, race) for run, _ in scores if race is not None]
+        times = [line["simulated_seconds"] for line in ends if line and "simulated_seconds" in line]
+        return len(times), -sum(times), len(known), statistics.fmean(known) if known else -math.inf
 
     groups, names = [], _names([labels_of(run) for run in runs])
     for candidates in cells.values():

@@ -4,9 +4,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lightyear_jax.core.errors import InputError, human_bytes, suggest
-from lightyear_jax.report.results import Group, Run, text
-from lightyear_jax.runs.storing.folder import Record
+from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.report.results import Group, text
 
 PROBLEMS = ("diverged", "refused", "failed", "missing")
 
@@ -62,12 +61,6 @@ def values(group: Group, metric: str, best: bool) -> list[float]:
     return list(group.by_seed(metric, best).values())
 
 
-def first_at(run: Run, metric: str, target: float) -> Record | None:
-    """The first evaluated round whose `metric` is `target` or better."""
-    scored = (line for line in run.lines if line.get(metric) is not None)
-    return next((line for line in scored if run.sign(metric) * (line[metric] - target) >= 0), None)
-
-
 def spread(numbers: list[float]) -> float | None:
     return statistics.stdev(numbers) if len(numbers) > 1 else None
 
@@ -82,39 +75,29 @@ def mean_and_spread(numbers: list[float], show: Callable[[float], str]) -> str:
 
 
 def score_cell(group: Group, metric: str, best: bool) -> str:
-    show = writer(group.is_fraction(metric))
-    left_out = group.left_out(metric, best)
-    return _cell(group, values(group, metric, best), show, "without a score", left_out)
+    numbers, left_out = values(group, metric, best), group.left_out(metric, best)
+    figure = mean_and_spread(numbers, writer(group.is_fraction(metric))) if numbers else ""
+    lacking = {"without a score": len(group.done) - len(numbers)}
+    return with_notes(group, figure, numbers, lacking, left_out)
 
 
 def unscored(clients: int) -> str:
     return f"{clients:,} client{'s' * (clients > 1)} unscored"
 
 
-def target_cell(group: Group, metric: str, target: float, cost: str) -> str:
-    reached = [line for run in group.done if (line := first_at(run, metric, target))]
-    if any(cost not in line for line in reached):
-        return "not counted"
-    costs = [line[cost] for line in reached]
-    return _cell(group, costs, "{:.1f}".format if cost == "round" else human_bytes, "never reached")
-
-
 def tuned_cell(group: Group) -> str:
     return ", ".join(f"{key} = {text(value)}" for key, value in group.tuned.items()) or "–"
 
 
-def _cell(
-    group: Group,
-    numbers: list[float],
-    show: Callable[[float], str],
-    lacking: str,
-    left_out: int = 0,
+def with_notes(
+    group: Group, figure: str, numbers: list[float], lacking: dict[str, int], left_out: int = 0
 ) -> str:
+    """A cell: the `figure`, how many seeds it is of, and what is amiss with the group's runs."""
     counts = {status: group.statuses[status] for status in PROBLEMS}
-    counts |= {lacking: len(group.done) - len(numbers), "tuning runs missing": group.untried}
+    counts |= lacking | {"tuning runs missing": group.untried}
     notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     if not numbers:
         return notes
     clients = "up to " * (len(group.done) > 1) + unscored(left_out) if left_out else ""
     facts = filter(None, [str(len(numbers)), notes, clients])
-    return f"{mean_and_spread(numbers, show)} ({'; '.join(facts)})"
+    return f"{figure} ({'; '.join(facts)})"

@@ -8,11 +8,21 @@ from pathlib import Path
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.host import files
 from lightyear_jax.host.tables import as_csv
-from lightyear_jax.report import classes, comparison, formats, lifespans, page, results, tables
+from lightyear_jax.report import (
+    classes,
+    comparison,
+    formats,
+    lifespans,
+    page,
+    participation,
+    results,
+    tables,
+)
 from lightyear_jax.report import tensorboard as scalars
 from lightyear_jax.report.leaderboard import Leaderboard
 from lightyear_jax.report.results import Group, Run
 from lightyear_jax.report.tables import Layout, Table
+from lightyear_jax.report.targets import Target
 from lightyear_jax.runs.storing.folder import Record
 
 
@@ -29,9 +39,10 @@ def report(
 ) -> None:
     """Print the main tables, and write all tables and figures into `folder`."""
     runs = results.read_runs(folder)
-    groups = results.group(runs, best)
-    layout = Layout.of(groups, rows, columns)
     metric = _metric(runs, metric)
+    is_validated = metric in ("honest_mean", "all_mean", "validation_mean", "global")
+    groups = results.group(runs, best, race=target if is_validated else None)
+    layout = Layout.of(groups, rows, columns)
     is_fraction = results.are_fractions(groups, metric)
     if target is not None and (metric in results.COSTS or (is_fraction and not 0 <= target <= 1)):
         raise InputError(f"--target {target:g} is not a score. Give a fraction, such as 0.85.")
@@ -57,11 +68,8 @@ def report(
         main.append(board.table(meaning(metric)))
     main += filter(None, [lifespans.table(groups, layout)])
     if target is not None:
-        for cost, name in {"round": "Rounds", "bytes_total": "Bytes sent"}.items():
-            shown = 100 * target if is_fraction else target
-            title = f"{name} until the {meaning(metric)} first reaches {shown:g}."
-            cell = partial(tables.target_cell, metric=metric, target=target, cost=cost)
-            main.append(layout.table(title, groups, cell))
+        goal = f"the {meaning(metric)} first reaches {100 * target if is_fraction else target:g}"
+        main += Target(metric, target).tables(groups, layout, goal)
     if differences := against and comparison.against(groups, against, metric, best):
         main.append(comparison.table(differences, str(against), metric, meaning(metric)))
     if tuned := [group for group in groups if group.tuned]:
@@ -77,12 +85,18 @@ def report(
     }
     if by_class := list(classes.rows(groups)):
         contents["scores.csv"] = as_csv(by_class)
+    if turns := list(participation.rows(groups)):
+        contents["participation.csv"] = as_csv(turns)
     if differences:
         about = {"against": against, "metric": metric}
         contents["against.csv"] = as_csv(about | one.record() for one in differences)
     for table in main:
         formats.show(table)
-    for name in {"scores.csv", "against.csv"} - contents.keys():  # of an earlier report
+    for name in {
+        "scores.csv",
+        "against.csv",
+        "participation.csv",
+    } - contents.keys():  # of an earlier report
         (folder / name).unlink(missing_ok=True)
     if not tensorboard:
         scalars.clear(folder / "tensorboard")
@@ -119,22 +133,23 @@ def _cells(
 ) -> Iterator[Record]:
     for group in groups:
         series = {metric: tables.values(group, metric, best) for metric in metrics}
-        if target is not None:
-            lines = [
-                line for run in group.done if (line := tables.first_at(run, metrics[0], target))
-            ]
-            series["rounds_to_target"] = [line["round"] for line in lines]
-            series["bytes_to_target"] = [
-                line["bytes_total"] for line in lines if "bytes_total" in line
-            ]
-        for metric, numbers in series.items():
+        records = [
+            {
+                "metric": metric,
+                "mean": statistics.fmean(numbers) if numbers else None,
+                "std": tables.spread(numbers),
+                "seeds": len(numbers),
+            }
+            for metric, numbers in series.items()
+        ]
+        records += [] if target is None else Target(metrics[0], target).records(group)
+        for record in records:
+            metric = record["metric"]
             yield {
                 **group.labels,
                 "metric": metric,
                 "reported_round": "best by validation" if best else "last",
-                "mean": statistics.fmean(numbers) if numbers else None,
-                "std": tables.spread(numbers),
-                "seeds": len(numbers),
+                **record,
                 "clients_unscored": group.left_out(
                     metric if metric in metrics else metrics[0], best
                 ),

@@ -14,6 +14,7 @@ from lightyear_jax.compute.mapping import ClientAxis
 from lightyear_jax.core import keys, options, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.clock import Clock
 from lightyear_jax.links.reliability import Reliability
 from lightyear_jax.links.traffic import payload
 from lightyear_jax.stages.attack import Attack
@@ -33,6 +34,8 @@ Feature = Literal[
     "compression",
     "server",
     "network",
+    "clock",
+    "deadline",
     "poison",  # an attack on data
     "plan",  # an attack that keeps a plan
     "tailoring",  # an attack with a message for each receiver
@@ -46,12 +49,17 @@ class Pipeline(struct.PyTreeNode):
     """A stage's name is its config table's, such as `stages.clip`. Its keys derive from that.
 
     `[privacy]`, `[compression]` and `[defence]` are among the `stages`, if they are on.
+
+    Attributes:
+      amounts: each client's epochs or steps, if they differ.
     """
 
     attack: Attack
     stages: OrderedDict[str, Stage]
     links: Reliability
     server: ServerOptimizer | None
+    clock: Clock | None = None
+    amounts: Any = None
 
     @property
     def privacy(self) -> Privacy | None:
@@ -77,8 +85,11 @@ class Pipeline(struct.PyTreeNode):
             "compression": self.compression,
             "server": self.server,
             "network": not self.links.is_perfect,
+            "clock": self.clock,
         }
         found = {table: f"[{table}]" for table, part in tables.items() if part}
+        if self.clock and self.clock.deadline is not None:
+            found["deadline"] = "clock.deadline"
         found |= {"poison": "[attack]"} if self.attack.poisons_data else {}
         found |= {"plan": f"[attack] {type(self.attack).__name__}"} if self.attack.plans else {}
         for name, stage in reversed(self.at().items()):

@@ -1,6 +1,6 @@
 """The `[train]` table."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from lightyear_jax.core.options import Options, option
 from lightyear_jax.host.plugins import Own
@@ -26,7 +26,12 @@ class TrainOptions(Options):
     )
     clip_norm: float | None = option(None, "largest norm of a gradient", traced=True, gt=0)
     batch_size: int = option(32, "samples a step", ge=1, le=65_536)
-    epochs: int = option(1, "passes over a client's data each round", ge=1, le=1_000_000)
+    epochs: int | tuple[int, ...] = option(
+        1, "passes over a client's data each round, or a list with each client's", ge=1, le=10**6
+    )
+    steps: int | tuple[int, ...] | None = option(
+        None, "batches a round in place of epochs, or a list with each client's", ge=1, le=10**9
+    )
     loss: Loss | Own = option(
         "cross_entropy", "dice is for masks; squared is the default of regression"
     )
@@ -56,6 +61,7 @@ class TrainOptions(Options):
         """The keys that mean nothing with this optimiser, schedule and loss."""
         has_rate = not optimizers.is_built(self.optimizer)
         used = {
+            "epochs": self.steps is None,
             "momentum": "momentum" in optimizers.defaults(self.optimizer),
             "focal_exponent": self.loss == "focal",
             "label_smoothing": self.loss in ("cross_entropy", "focal", "cross_entropy_dice"),
@@ -64,6 +70,11 @@ class TrainOptions(Options):
             **dict.fromkeys(["step_rounds", "step_factor"], has_rate and self.schedule == "step"),
         }
         return {key for key, is_used in used.items() if not is_used}
+
+    @property
+    def amount(self) -> tuple[str, Any]:
+        """The key that says how long clients train, and its value."""
+        return ("epochs", self.epochs) if self.steps is None else ("steps", self.steps)
 
     def without_zeros(self) -> "TrainOptions":
         """A coefficient of zero becomes None, so that its work and its state vanish."""

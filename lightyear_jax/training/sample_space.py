@@ -58,7 +58,9 @@ def rest_of(
     if (rest := _cut(model.whole, options.batch_size)) is None:
         return None
     pixels, [width] = math.prod(model.input_shape), rest.input_shape
-    steps = options.epochs * size * width * (1 + _PASS_OVER_WEIGHTS / options.batch_size)
+    unit, amount = options.amount
+    visits = amount * (size if unit == "epochs" else min(size, options.batch_size))
+    steps = visits * width * (1 + _PASS_OVER_WEIGHTS / options.batch_size)
     products = capacity * (pixels * (2 * width + capacity) + steps)
     return rest if products < 0.7 * 2 * pixels * steps else None
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from lightyear_jax.compute.cpu import dense
 from lightyear_jax.compute.rows import even_chunk, gradient_chunk
@@ -24,6 +26,7 @@ from lightyear_jax.training import losses, metrics, optimizers, sample_space
 from lightyear_jax.training.augment import augment
 from lightyear_jax.training.options import TrainOptions
 
+Rows = NDArray[Any]
 Poison = Callable[[Array, Array], tuple[Array, Array]]
 
 
@@ -35,6 +38,8 @@ class Trainer(struct.PyTreeNode):
       steer: what it does to each of the optimiser's steps.
       after_first_layer: the rest of the model, if its first layer is best trained in sample space.
       rounds: the length of the run, if the schedule depends on it.
+      amount: where clients differ, this one's epochs or steps, or in a round each one's. The
+        options then have the largest.
 
     >>> from lightyear_jax import build
     >>> trainer = build({"train.lr": 0.5, "train.warmup": 3})[0].trainer
@@ -48,6 +53,7 @@ class Trainer(struct.PyTreeNode):
     after_first_layer: AfterFirstLayer | None = struct.field(pytree_node=False, default=None)
     rounds: int | None = None
     steer: Callable[[Tree], Tree] | None = struct.field(pytree_node=False, default=None)
+    amount: Array | None = None
 
     def learning_rate(self, round: Array | int) -> Array:
         """lr · lr_decay^t · s(t) · min(1, (t + 1)/(w + 1)), in round t from 0, with w of warm-up.
@@ -67,10 +73,21 @@ class Trainer(struct.PyTreeNode):
             rate *= jnp.power(options.step_factor, round // options.step_rounds)
         return jnp.asarray(rate * jnp.minimum(1, (round + 1) / (warmup + 1)) if warmup else rate)
 
+    def steps(self, size: Any) -> Any:
+        """K, the batches of a round, for a client of `size` samples."""
+        unit, amount = self.options.amount
+        amount = amount if self.amount is None else self.amount
+        return amount * (-(-size // self.options.batch_size) if unit == "epochs" else size > 0)
+
     def span(self, size: Array, round: Array) -> Array:
         """Kη, for `size` samples. K steps of plain SGD move by −Kη times their mean gradient."""
-        steps = self.options.epochs * -(-size // self.options.batch_size)
-        return steps * self.learning_rate(round)
+        return jnp.asarray(self.steps(size) * self.learning_rate(round))
+
+    def visits(self, sizes: Rows) -> Rows:
+        """The samples that each client trains on in a round. An epoch's last batch may be short."""
+        size = self.options.batch_size
+        epochs, rest = np.divmod(self.steps(sizes), np.maximum(-(-sizes // size), 1))
+        return np.asarray(epochs * sizes + rest * size)
 
     def require_plain_sgd(self, what: str) -> None:
         """For a method that reads a round's mean gradient off its update."""
@@ -173,6 +190,10 @@ class Trainer(struct.PyTreeNode):
         return self.model.divide(trees.joined(fitted, joined))
 
     def with_options(self, **changes: Any) -> "Trainer":
+        """New `epochs` or `steps` take the place of both."""
+        if changes.keys() & {"epochs", "steps"}:
+            options = self.options.replace(**{"steps": None} | changes)
+            return self.replace(options=options, amount=None)
         return self.replace(options=self.options.replace(**changes))
 
     def loss(self, variables: Variables, samples: Samples) -> Array:
@@ -234,11 +255,22 @@ class Trainer(struct.PyTreeNode):
     def _epochs(
         self, step: Step, carry: Tree, key: Array, samples: Samples, one_batch: bool = False
     ) -> Tree:
+        unit, amount = self.options.amount
+        if self.amount is not None and self.amount.ndim:
+            raise InputError(
+                f"train.{unit} differs by client, and this trainer is no one client's. Train in "
+                "round.train, or choose an amount with trainer.with_options."
+            )
+        if not one_batch and (unit == "steps" or self.amount is not None):
+            most = self.replace(amount=None).steps(samples.capacity)
+            counts = (self.steps(samples.size), most)
+            return samples.fold_steps(step, carry, key, self.options.batch_size, *counts)
+
         def epoch(index: Array, carry: Tree) -> Tree:
             own = jax.random.fold_in(key, index)
             return samples.fold(step, carry, own, self.options.batch_size, one_batch)
 
-        return lax.fori_loop(0, 1 if one_batch else self.options.epochs, epoch, carry)
+        return lax.fori_loop(0, 1 if one_batch else amount, epoch, carry)
 
     def _fit_in_sample_space(
         self,

@@ -20,6 +20,7 @@ from tests.helpers import (
 SGD = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": 16}
 OWN = {"dfedavgm": {"train.lr": 0.02}, "dfedsam": {"train.lr": 0.01}, "dispfl": {"train.lr": 0.1}}
 OWN |= {"bulyan": {"method.f": 0}, "fedadam": {"server.lr": 0.1}, "fedyogi": {"server.lr": 0.1}}
+OWN |= {name: {"train.epochs": 30} for name in ("fedbuff", "fedasync", "ad_psgd")}  # few train
 OWN["fedbn"] = {"model.name": "cnn", "model.channels": [4], "model.batch_norm": True}
 
 

@@ -14,9 +14,12 @@ class Idle(Attack):
         return attacker.start
 
 
+SHORT_ROUNDS = {"fedbuff": 2, "fedasync": 8, "ad_psgd": 5}
 SETTINGS = {
     "fedbn": {"model": {"name": "cnn", "channels": [4], "hidden": 32, "batch_norm": True}},
     **{name: {"data.samples_per_client": 200} for name in ("ntk_dfl", "ntk_fl")},
+    # As many updates between two scores as the others have in a round.
+    **{name: {"rounds": 20 * n, "eval.every": n} for name, n in SHORT_ROUNDS.items()},
 }
 TROUBLES = {
     "idle": {"attack.name": Idle(), "attack.clients": 1},
@@ -29,7 +32,7 @@ def scores(name, settings=()):
     """The honest clients' accuracy in rounds 5 to 20."""
     config = {"method.name": name, "rounds": 20, "data.partition": "iid", "compute.devices": 1}
     lines = run(config | SETTINGS.get(name, {}) | dict(settings)).metrics
-    return np.array([line["honest_mean"] for line in lines])[4:]
+    return np.array([line["honest_mean"] for line in lines if "honest_mean" in line])[4:]
 
 
 @pytest.mark.end_to_end

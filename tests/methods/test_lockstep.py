@@ -56,8 +56,9 @@ def test_no_loop_has_a_length_that_is_data(name, devices):
     assert named(jaxpr, "multilinear")
     decisions = named(jaxpr, "while") + named(jaxpr, "regularized_incomplete_beta")
     # The compiler settles a choice of platform, and that `finetune` is due in every round.
+    # A cohort that is a sample skips the groups of sizes that it lacks.
     assert not decisions + named(jaxpr, "cond") * (
-        name not in ("fed3r", "finetune", "lightyear_shielded")
+        name not in ("fed3r", "finetune", "lightyear_shielded", "fedbuff", "fedasync")
     )
 
 

@@ -70,14 +70,14 @@ def rows(stack):
 class Toy:
     """Runs `ROUNDS` rounds, and keeps every state and info."""
 
-    def __init__(self, name, settings=(), train=SGD):
-        config = {"rounds": ROUNDS, "method.name": name, "model.hidden": 6, "compute.devices": 1}
+    def __init__(self, name, settings=(), train=SGD, rounds=ROUNDS):
+        config = {"rounds": rounds, "method.name": name, "model.hidden": 6, "compute.devices": 1}
         self.method, self.federation = build(config | train | dict(settings), data=toy_data())
         self.train = self._split(self.federation.train)
         self.validation = self._split(self.federation.validation)
         self.sizes = np.array([len(y) for _, y in self.train])
         self.states, self.infos = [_init(self.method, self.federation)], []
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             state, info = _step(self.method, self.states[-1], self.federation)
             self.states.append(state)
             self.infos.append(info)

@@ -160,7 +160,7 @@ def test_less_error_is_better_and_no_percentage(lightyear, sweep):
     assert "train.lr = 0.05" in output
     assert "mae at the round" in output
     assert f"| still | {finals(sweep, 'still').mean():.4g} ±" in read_table(sweep / "table.md")
-    assert "| still | 3 never reached |" in read_table(sweep / "table.md")
+    assert "(3; 3 never reached) |" in read_table(sweep / "table.md")
 
 
 @pytest.mark.usefixtures("no_figures")

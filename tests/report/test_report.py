@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightyear_jax.report import formats
+from lightyear_jax.report import formats, results
 from lightyear_jax.report.tables import Table
 from tests.helpers import read_table
 
@@ -47,13 +47,22 @@ def folder(tmp_path):
 def test_tables_and_figures(lightyear, folder, figures):
     status, output, _ = lightyear("report", folder, "--target", "0.7")
     assert status == 0
-    for expected in ("last round", "70.0 ± 14.1 (2)", "2.0 (1; 1 never reached)", "2 kB", NAME):
+    for expected in (
+        "last round",
+        "70.0 ± 14.1 (2)",
+        "> 2.5 (2; 1 never reached)",
+        "> 2.5 kB",
+        NAME,
+    ):
         assert expected in output
     markdown, latex = (read_table(folder / f"table.{kind}") for kind in ("md", "tex"))
     assert r"| =50% of a_b \& \<c\> \| \$d\$ | 70.0 ± 14.1 (2) | 70.0 ± 14.1 (2) |" in markdown
     assert "| 60.0 ± 14.1 (2) |" in markdown, "the worst client"
     assert "| 10.0 ± 0.0 (2) |" in markdown, "the deviation across clients"
     assert r"=50\% of a\_b \& \textless{}c\textgreater{} \textbar{} \$d\$ & 70.0 $\pm$" in latex
+    with (folder / "table.csv").open() as file:
+        row = next(row for row in csv.DictReader(file) if row["metric"] == "rounds_to_target")
+    assert [row[key] for key in ("mean", "never_reached", "mean_exceeds")] == ["", "1", "2.5"]
     with (folder / "tidy.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["metric"] == "honest_mean"]
     assert [float(row["value"]) for row in rows] == [0.5, 0.7, 0.8, 0.4, 0.5, 0.6] * 2
@@ -171,3 +180,20 @@ def test_any_text_compiles_as_latex(tmp_path):
     command = ["pdflatex", "-interaction=nonstopmode", "a.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_race_is_tuned_by_the_time_to_its_target_on_validation_data(tmp_path):
+    def run(pace, scores, tests):
+        found = results.Run(
+            {"variant": "a", "point": {}, "candidate": {"pace": pace}}, tmp_path, None
+        )
+        lines = [
+            {"simulated_seconds": pace * n, "validation_mean": one, "honest_mean": test}
+            for n, (one, test) in enumerate(zip(scores, tests, strict=True), 1)
+        ]
+        vars(found).update(lines=lines, status="done")
+        return found
+
+    runs = [run(1, [0.1, 0.5], [1, 1]), run(2, [0.5, 0.7], [0, 0]), run(9, [0.7, 0.9], [1, 1])]
+    chosen = [results.group(runs, False, race)[0].tuned["pace"] for race in (None, 0.6, 0.95)]
+    assert chosen == [9, 2, 9]

@@ -56,7 +56,8 @@ def assert_same_run(folder, other):
     ],
     ids=lambda settings: settings["method.name"],
 )
-def test_each_run_equals_the_one_made_alone(swept, sizes, settings):
+def test_each_run_equals_the_one_made_alone(swept, sizes, settings, monkeypatch):
+    monkeypatch.setattr(compiled, "_MOST_MAPPED", 1)  # an emptied cache would part the runs
     settings |= SEEDS | {"grid.seed": [0, 1], 'grid."train.lr"': [0.01, 0.1]}
     settings |= {"train.optimizer": "sgd"}
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -8,17 +8,17 @@ from jax import Array
 from lightyear_jax import InputError, kernels
 from lightyear_jax.methods import (
     Algorithm,
+    Effort,
     Facts,
     Model,
     Needs,
-    PeerRound,
     Pooled,
     Pooling,
-    ServerRound,
     Variables,
     option,
     payload,
     resolved,
+    trees,
 )
 
 MAX_SIDE = 46_000  # a kernel's entries must be countable in 32 bits
@@ -96,13 +96,26 @@ class KernelMethod(Algorithm, kernels.Evolution):
 
         return pooled.scan(on_part, model)
 
-    def count(self, round: PeerRound | ServerRound, links: Array, samples: Array) -> None:
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        used = -(-facts.train_sizes // self.subsample)
+        size = used * float(self.sample_bytes(facts.model))
+        return Effort(used * self.jacobian_work(facts.model), size)
+
+    def weights_bytes(self, model: Model) -> int:
         """For each part the weights go out over each link, and the samples' Jacobians come back."""
-        model = round.trainer.model
-        round.count(
-            links, self.batches * (payload(model.shapes["params"]) + self.range_bytes(model))
-        )
-        round.count(samples, self.sample_bytes(model))
+        return self.batches * (payload(model.shapes["params"]) + self.range_bytes(model))
+
+    def jacobian_work(self, model: Model) -> float:
+        """Of one sample: a forward pass, and for each class a backward one, or half for factors."""
+        return (1 + model.classes * (1 if self.send == "factors" else 2)) / 3
+
+    def kernel_work(self, model: Model, samples: Array) -> Array:
+        """Each pair of a part's samples takes a product for each number that one of them sent."""
+        layers = model.whole.anatomy.linear_layers(model.whole.anatomy.parameters())
+        forward = sum(layer.positions * layer.fan_in * layer.fan_out for layer in layers)
+        numbers = 8 * self.sample_bytes(model) / (self.bits or 32)
+        cost = numbers / (2 * self.batches * 3 * max(forward, trees.count(model.shapes["params"])))
+        return cost * samples * samples
 
     def _kernel_bytes(self, facts: Facts) -> int:
         return self.work_bytes(facts.model, self.pooling.sides[-1], self.pooling.most)

@@ -42,7 +42,10 @@ class NtkFl(KernelMethod):
 
     def run_round(self, round: ServerRound) -> tuple[State, Info]:
         lr = round.trainer.learning_rate(round.number)
-        evolve = partial(self.evolved, round.trainer.model, model=round.shared["model"], lr=lr)
-        (model, chosen), samples = round.pool(self.pooling, evolve)
-        self.count(round, round.present.sum(), samples)
+        network, used = round.trainer.model, round.present * self.pooling.used(round.sizes)
+        round.count(round.present, self.weights_bytes(network))
+        round.work(used * self.jacobian_work(network))
+        round.count(used, self.sample_bytes(network))
+        evolve = partial(self.evolved, network, model=round.shared["model"], lr=lr)
+        (model, chosen), _ = round.pool(self.pooling, evolve)
         return round.finish(shared={"model": model}, info={"best_step": list(chosen)})

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from lightyear_jax.methods import Client, DFedAvg, Needs, Tree, option, trees
+from lightyear_jax.methods import Client, DFedAvg, Effort, Facts, Needs, Tree, option, trees
 
 
 class DFedSam(DFedAvg):
@@ -23,6 +23,9 @@ class DFedSam(DFedAvg):
                 "train.weight_decay": 0.0005,
             }
         )
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        return Effort(2 * usual.samples, usual.bytes)
 
     def train(self, client: Client) -> Client:
         fresh = client.replace(optimizer=client.trainer.new_optimizer(client.model))

@@ -12,6 +12,7 @@ from jax import Array
 from lightyear_jax.methods import (
     Client,
     DFedAvg,
+    Effort,
     Facts,
     Info,
     Needs,
@@ -89,6 +90,11 @@ class DisPfl(PeerRule):
         return client.replace(
             model=with_params(_masked(_masked(client.params, mask), moved)), memory=moved
         )
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        batch = facts.train_sizes.clip(0, facts.trainer.options.batch_size)
+        masks = self._mask_bytes(facts.model.shapes["params"])
+        return Effort(usual.samples + batch, usual.bytes + masks)
 
     def run_round(self, round: PeerRound) -> tuple[State, Info]:
         trained = round.train(self.train)

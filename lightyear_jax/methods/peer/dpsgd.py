@@ -6,6 +6,7 @@ from lightyear_jax import InputError
 from lightyear_jax.methods import (
     Client,
     DFedAvg,
+    Effort,
     Facts,
     Info,
     Needs,
@@ -35,9 +36,16 @@ class DPsgd(DFedAvg):
             "on updates has nothing to act on. Set method.form = epoch, or attack weights."
         )
         facts.refuse(reason, "updates", "poison")
-        if facts.trainer.options.epochs != 1:
-            raise InputError("The original D-PSGD takes one minibatch a round. Unset train.epochs.")
+        if facts.trainer.options.amount[1] != 1:
+            unit = facts.trainer.options.amount[0]
+            raise InputError(
+                f"The original D-PSGD takes one minibatch a round. Unset train.{unit}."
+            )
         return self
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        batch = facts.train_sizes.clip(0, facts.trainer.options.batch_size)
+        return usual if self.form == "epoch" else Effort(batch, usual.bytes)
 
     def train(self, client: Client) -> Client:
         return client.fit(one_batch=self.form == "original")

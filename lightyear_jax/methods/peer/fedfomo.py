@@ -8,6 +8,7 @@ from jax import Array
 
 from lightyear_jax import InputError
 from lightyear_jax.methods import (
+    Effort,
     Facts,
     Inbox,
     Info,
@@ -42,6 +43,10 @@ class FedFomo(PeerRule):
         if not facts.validation_sizes.any():
             raise InputError("fedfomo weighs models on validation data. Give data.split some.")
         return self.replace(clients=facts.clients)
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        """A peer may ask for only one of its neighbours' models."""
+        return Effort(usual.samples, usual.bytes / max(1, facts.degree))
 
     def new_memory(self, key: Array, model: Variables) -> Tree:
         return jnp.zeros(self.clients, jnp.float32)

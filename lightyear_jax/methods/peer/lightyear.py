@@ -82,7 +82,7 @@ class Lightyear(Damped):
         return lambda theirs: jnp.where(trees.is_finite(theirs), score(theirs), jnp.nan)
 
     def select(self, inbox: Inbox) -> tuple[Array, Array]:
-        scores = inbox.scores(self.scorer)
+        scores = inbox.scores(self.scorer, runs_models=self.score != "cosine")
         return scores >= self.tau, scores
 
     def resolve(self, facts: Facts) -> Self:

@@ -97,6 +97,7 @@ class LightyearGuarded(Lightyear):
             )
             agreed &= is_proven
         selected = self._best_prefix(inbox, sticks, cuts, agreed, _finite_or_worst(rises.loss))
+        round.work(agreed.sum(1) * inbox.peers.validation.size / 3)  # a pass for each prefix
 
         total = self._added(inbox, trees.zeros_like(inbox.sent), cuts, selected)
         averaged = inbox.each(self._aggregate, total, selected.sum(1))

@@ -46,6 +46,8 @@ class LightyearShielded(LightyearGuarded):
 
     def yardsticks(self, inbox: Inbox, trained: Trained) -> Tree:
         filters = inbox.each(self._filters, inbox.round.keys("rule"), on="train")
+        images = inbox.round.sizes.clip(0, self.images) + 2 * inbox.peers.validation.size
+        inbox.round.work(images / 3)  # for the filters, and for the last check
         return super().yardsticks(inbox, trained).replace(filters=filters)
 
     def restrained(self, peer: Peer, stick: Tree, model: Tree) -> Tree:

@@ -125,7 +125,8 @@ class Ubar(NearbyRule):
         inbox = round.send(round.train(self.train))
         distances = inbox.scores(self.scorer)
         batches = inbox.each(_batch, round.keys("rule"), on="train")
-        losses = inbox.scores(lambda peer: peer.loss, inbox.each(self._nearest, distances), batches)
+        nearest = inbox.each(self._nearest, distances)
+        losses = inbox.scores(lambda peer: peer.loss, nearest, batches, runs_models=True)
         weights = inbox.each(self._weights, losses, batches)
         return round.finish({"model": inbox.mix(weights)}, info=inbox.choices(weights, distances))
 

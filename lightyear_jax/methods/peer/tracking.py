@@ -9,6 +9,7 @@ from jax import Array
 
 from lightyear_jax.methods import (
     Client,
+    Effort,
     Facts,
     Info,
     Needs,
@@ -45,6 +46,9 @@ class GradientTracking(PeerRule):
         reason = "gradient_tracking sends two vectors, a model and its tracker. Use qg_momentum."
         facts.refuse(reason, "tailoring", "compression")
         return self
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        return Effort(usual.samples, usual.bytes + payload(facts.model.shapes["params"]))
 
     def new_memory(self, key: Array, model: Variables) -> Tree:
         return trees.zeros_like(trees.floats(model["params"]))

@@ -13,6 +13,7 @@ from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, State
 from lightyear_jax.methods.rounds.needs import Facts, Needs
+from lightyear_jax.methods.rounds.timing import Effort
 from lightyear_jax.training.trainer import Trainer
 
 
@@ -85,6 +86,10 @@ class Algorithm(Options):
     def resolve(self, facts: Facts) -> Self:
         """Refuse a run that it cannot serve, and fill in the options that depend on the run."""
         return self
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        """For `[clock]`, where clients do more or less than to train once and send a model."""
+        return usual
 
     def first_state(self, start: Start) -> State:
         raise InputError(f"{type(self).__name__} must define first_state(start).")

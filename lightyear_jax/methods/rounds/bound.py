@@ -13,7 +13,8 @@ from lightyear_jax.compute.unplaced import unplaced
 from lightyear_jax.core import keys, options, trees
 from lightyear_jax.core.errors import InputError, suggest
 from lightyear_jax.core.trees import Tree, Variables
-from lightyear_jax.methods.rounds import sampling
+from lightyear_jax.links.traffic import payload
+from lightyear_jax.methods.rounds import arrivals, choosing, sampling, timing
 from lightyear_jax.methods.rounds.algorithm import Algorithm, Start
 from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, Method, Parts, State, check_stacks, layout
@@ -23,6 +24,7 @@ from lightyear_jax.methods.rounds.private_mean import PrivateMean
 from lightyear_jax.methods.rounds.public_copies import PublicCopies
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.server_round import ServerRound
+from lightyear_jax.methods.selection import Selection
 from lightyear_jax.models.divided import PERSONAL, Divided
 from lightyear_jax.stages.compression import Compression
 from lightyear_jax.stages.pipeline import PLAN, Pipeline
@@ -45,17 +47,21 @@ class BoundMethod(Method):
         if needs.links != "server":
             reason = "peers have no server. Choose a server method."
             facts.refuse(reason, "pre_aggregate", "privacy", "server")
-        elif (needs.cohort or 0) > facts.clients:
-            raise InputError(
-                f"A round would sample {needs.cohort} clients, and there are {facts.clients}. "
-                "Lower method.clients_per_round."
-            )
+        else:
+            _check_cohort(needs, facts.clients)
         if not needs.trains:
             facts.refuse("it needs clients that train by gradients. Use backdoor.", "plan")
         if code := options.table(needs.presets, "compression"):
             reason = "the method has a code of its own. Unset method.bits, or choose another."
             facts.refuse(reason, "compression")
             pipeline = pipeline.with_stage("compression", Compression(**code))
+        if clock := pipeline.clock:
+            message = needs.sent(facts.model.shapes)
+            size = 0 if needs.message else pipeline.message_bytes(message)
+            trainer = facts.trainer.replace(amount=pipeline.amounts)
+            effort = algorithm.effort(facts, timing.Effort(trainer.visits(facts.train_sizes), size))
+            clock = timing.planned(clock, effort, payload(message), needs, facts)
+            pipeline = pipeline.replace(clock=clock)
         privacy = PrivateMean.plan(pipeline.privacy, facts, needs) if pipeline.privacy else None
         compression, copies = pipeline.compression, None
         if compression and compression.reads_updates and needs.links != "server":
@@ -133,7 +139,7 @@ class BoundMethod(Method):
         """How many clients it works on side by side, and so how many devices it can use."""
         if not self.needs.parallel:
             return 1
-        return (self.privacy and self.privacy.slots) or self.needs.cohort or self.clients
+        return (self.privacy and self.privacy.slots) or self.needs.cohort_of(self.clients)
 
     def _of_settings(self, state: State, start: Start) -> tuple[Parts, Parts]:
         """The entries that the stages, `[server]` and `model.frozen` add to a first state."""
@@ -157,16 +163,40 @@ class BoundMethod(Method):
                     '[server] has no meaning here: the method shares no single "model". Unset it.'
                 )
             shared["optimizer"] = server.init(trees.floats(state.shared["model"]["params"]))
+        if (self.needs.concurrency or self._selection) and "model" not in state.shared:
+            raise InputError('For a selection or a concurrency, share a single "model".')
+        if self._selection:
+            shared[choosing.HISTORY] = choosing.first(self._selection, self.clients)
+        if (count := self.needs.concurrency) and (clock := self.pipeline.clock):
+            shared[arrivals.AT_WORK] = arrivals.first(key, clock, count, state.shared["model"])
         if isinstance(model, Divided) and model.frozen:
             shared["frozen"] = model.frozen_part(start.whole_model(key, federation.pretrained))
         return own, shared
 
     def _sampled(self, key: Array, state: State, federation: Federation) -> tuple[State, Info]:
-        play, privacy = partial(self._played, key, state, federation), self.privacy
-        size = self.needs.cohort or self.clients
+        def play(invited: sampling.Participants) -> tuple[State, Info]:
+            return self.algorithm.run_round(round_of(invited))
+
+        round_of, privacy = partial(self._round, key, state, federation), self.privacy
+        size = self.needs.cohort_of(self.clients)
         draw = (key, state.round, self.clients, size)
         if self.needs.links != "server":
             return play(sampling.Participants(federation.ids))
+        if self._selection:
+            return choosing.Choosing(self._selection, round_of).played(
+                size, self.algorithm.run_round
+            )
+        if self.needs.concurrency and (clock := self.pipeline.clock):
+            stored = state.shared[arrivals.AT_WORK]
+            found = arrivals.upcoming(key, state.round, clock, stored, size)
+            ids = found.ended.clients
+            after, info = self.algorithm.run_round(
+                round_of(sampling.Participants(ids, ids), arrived=found.ended)
+            )
+            stored = arrivals.stored_with(found, stored, after.shared["model"])
+            return after.updated(shared={arrivals.AT_WORK: stored}), info | {
+                timing.SECONDS: found.seconds
+            }
         if not (privacy and privacy.slots and size < self.clients):
             return play(sampling.fixed_size(*draw))
         slots, usual = privacy.slots, privacy.usual_slots
@@ -187,18 +217,26 @@ class BoundMethod(Method):
         fits = jnp.asarray(everyone.joined).sum() <= usual
         return lax.cond(fits, in_usual_room, lambda: play(everyone))  # type: ignore[no-any-return]
 
-    def _played(
-        self, key: Array, state: State, federation: Federation, invited: sampling.Participants
-    ) -> tuple[State, Info]:
+    def _round(
+        self,
+        key: Array,
+        state: State,
+        federation: Federation,
+        invited: sampling.Participants,
+        **more: Any,
+    ) -> Any:
         if (attending := self.pipeline.links.attending(key, state.round, invited.ids)) is not None:
             joined = invited.ids < self.clients if invited.joined is None else invited.joined
             invited = invited._replace(joined=federation.axis.on_all(joined & attending))
         parts = (self.needs, self.trainer, self.pipeline, key, state, federation, invited)
         if self.needs.links == "server":
-            return self.algorithm.run_round(
-                ServerRound(*parts, self._outcome, privacy=self.privacy)
-            )
-        return self.algorithm.run_round(PeerRound(*parts, self._outcome, copies=self.copies))
+            return ServerRound(*parts, self._outcome, privacy=self.privacy, **more)
+        return PeerRound(*parts, self._outcome, copies=self.copies)
+
+    @property
+    def _selection(self) -> Selection | None:
+        chosen = self.needs.selection
+        return chosen if isinstance(chosen, Selection | None) else choosing.OfFunction(chosen)
 
     def _outcome(self, round: Round) -> Variables:
         """A stack of the receivers' models after a rehearsal: the peers', or the server's one."""
@@ -235,6 +273,30 @@ class BoundMethod(Method):
     def _completed(self, variables: Variables, state: State) -> Variables:
         """With the personal and the frozen parameters where the model's author put them."""
         return dict(trees.joined(self.trainer.model.join(variables), state.shared.get("frozen")))
+
+
+def _check_cohort(needs: Needs, clients: int) -> None:
+    cohort, working = needs.cohort_of(clients), needs.concurrency
+    if cohort > clients:
+        raise InputError(
+            f"A round would sample {cohort} clients, and there are {clients}. "
+            "Lower method.clients_per_round."
+        )
+    if working and not cohort <= working <= clients:
+        raise InputError(
+            f"method.concurrency = {working} is not valid. Give at least the {cohort} that a round "
+            f"hears, and at most the {clients} clients that there are."
+        )
+    if needs.selection and working:
+        raise InputError(
+            "method.selection chooses a cohort, and an asynchronous server hears whoever comes "
+            "next. Unset one of the two."
+        )
+    if needs.selection and cohort == clients:
+        raise InputError(
+            f"method.selection has no choice, as all {clients} clients take part. Set "
+            "method.clients_per_round to fewer."
+        )
 
 
 def _placed(state: State, axis: ClientAxis) -> State:

@@ -124,8 +124,10 @@ class Inbox:
         """A stack of them."""
         round, neighbours = self.round, self.links.neighbours
         times = {"round": round.number, "rounds": round.federation.rounds}
+        trainers = trees.repeat(round.trainer.replace(amount=None), len(neighbours))
         return Peer(
-            **trees.repeat(times | {"trainer": round.trainer}, len(neighbours)),
+            **trees.repeat(times, len(neighbours)),
+            trainer=trainers.replace(amount=round.trainer.amount),
             model=self.model,
             start=self.start,
             memory=round.own.get("memory"),
@@ -167,6 +169,7 @@ class Inbox:
         among: Array | None = None,
         samples: Samples | None = None,
         stacks: tuple[Tree, ...] = (),
+        runs_models: bool | None = None,
     ) -> Tree:
         """[n, degree]: `scorer(peer)(a neighbour's variables)`, and NaN in the other slots.
 
@@ -177,6 +180,8 @@ class Inbox:
           among: [n, degree] flags of the slots to score.
           samples: a stack that takes the place of the peers' validation splits.
           stacks: the scorer gets its rows of these after the peer.
+          runs_models: whether to charge the clock for a forward pass over those samples, of each
+            model and of one's own. By default, if `needs.scores` is "outputs".
         """
 
         def on_whole_models(validation: Samples, own: Tree) -> Callable[[Variables], Tree]:
@@ -188,6 +193,8 @@ class Inbox:
 
         among = self.heard if among is None else self.heard & among
         samples, others = samples or self.peers.validation, self.peers.replace(validation=None)
+        if self.round.needs.scores == "outputs" if runs_models is None else runs_models:
+            self.round.work((among.sum(1) + among.any(1)) * samples.size / 3)
         return self.exchange.scores(on_whole_models, samples, (others, stacks), among)
 
     def weights(self, weighting: Weighting = "uniform") -> Array:

@@ -18,6 +18,7 @@ from lightyear_jax.training.trainer import Trainer
 
 BatchStats = Literal["shared", "local"]
 Weighting = Literal["uniform", "size", "metropolis"]
+_BUFFER = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Needs:
     Attributes:
       links: whether its clients talk to a server, to their neighbours on a graph, or to nobody.
       cohort: how many clients a server samples each round. None takes all.
+      selection: a `Selection`, or a function like one, that chooses them in place of chance.
+      concurrency: how many clients are at work at once, for a server that never waits. Its cohort
+        is then the next to arrive: by default 10, and at most half of those at work.
       shared_validation: whether it reads `federation.shared_validation`.
       validation_by_client: whether that set must keep each client's samples together.
       batch_stats: whether BatchNorm statistics are sent, or stay with their client.
@@ -39,7 +43,7 @@ class Needs:
       personal: the names of those leaves of a model that stay with each client.
       projection: the number of dimensions to which inputs are projected.
       total_rounds: whether a schedule of its own depends on the length of the run.
-      defaults: its own defaults for keys of `[train]` and `[server]`.
+      defaults: its own defaults for keys of `[train]`, `[server]` and `[clock]`.
       presets: the keys of `[train]`, `[server]` and `[compression]` that its options stand for.
       train_keys: which keys of `[train]` it reads: all, those of the learning rate, or none.
       degree: whether it reads `topology.degree`, though it has no graph.
@@ -78,6 +82,8 @@ class Needs:
     work_bytes: Callable[["Facts"], int] = lambda facts: 0
     parallel: bool = True
     busy_devices: int | None = None
+    selection: Any = None
+    concurrency: int | None = None
 
     def but(self, **changes: Any) -> "Needs":
         return replace(self, **changes)
@@ -88,8 +94,14 @@ class Needs:
             return {"params": variables["params"]}
         return {name: tree for name, tree in variables.items() if name != PERSONAL}
 
+    def cohort_of(self, clients: int) -> int:
+        """How many of so many clients a round hears."""
+        if self.concurrency and not self.cohort:
+            return max(1, min(_BUFFER, min(self.concurrency, clients) // 2))
+        return self.cohort or clients
+
     def senders(self, clients: int, attackers: int) -> Senders:
-        count = min(self.cohort or clients, clients)
+        count = min(self.cohort_of(clients), clients)
         expected = -(-attackers * count // clients)
         withstood = max(1, expected) if self.withstands is None else self.withstands
         return Senders(count, expected, withstood, self.krum)

@@ -69,7 +69,9 @@ class OwnMethod:
 
     def resolve(self, facts: Facts) -> "Adapted":
         remedy = "a whole method decides what is sent. Write it as an Algorithm instead."
-        facts.refuse(remedy, "stages", "network", "server")
+        facts.refuse(remedy, "stages", "network", "server", "clock")
+        if facts.pipeline.amounts is not None:
+            raise InputError(f"Epochs or steps for each client have no meaning here: {remedy}")
         if facts.model.whole is not facts.model:
             raise InputError(f"model.frozen and model.personal have no meaning here: {remedy}")
         if facts.attackers:

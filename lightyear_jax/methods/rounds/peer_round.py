@@ -14,9 +14,11 @@ from lightyear_jax.links.exchange import Exchange, Links
 from lightyear_jax.methods.rounds import tailoring
 from lightyear_jax.methods.rounds.client import Trained
 from lightyear_jax.methods.rounds.inbox import Inbox
+from lightyear_jax.methods.rounds.method import Info, Parts, State
 from lightyear_jax.methods.rounds.pooling import Pooling
 from lightyear_jax.methods.rounds.public_copies import PublicCopies
 from lightyear_jax.methods.rounds.round import Round
+from lightyear_jax.methods.rounds.timing import Stopwatch, arrivals
 from lightyear_jax.stages.pipeline import Feature
 
 
@@ -47,6 +49,22 @@ class PeerRound(Round):
         offered &= self.present[:, None]
         return self._delivered(Links(neighbours, offered, offered, offered), offered)
 
+    def wait(self, links: Links) -> Links:
+        """End an exchange, once all that is counted has travelled. The late `links` go unheard.
+
+        A peer whose own work passes the deadline misses the round.
+        """
+        if not (watch := self._watch) or watch.load is None:
+            return links
+        self._drop_slow(watch)
+        is_on = self.present[:, None] & self.present[links.neighbours]
+        load, deadline = jnp.where(is_on, watch.load, 0), watch.clock.deadline
+        times = arrivals(watch.clock, watch.busy, links.neighbours, load)
+        watch.lap(jnp.where(load > 0, times, 0).max(1), self.present)
+        if deadline is None:
+            return links
+        return links._replace(heard=links.heard & is_on & (times <= deadline))
+
     def send(
         self,
         trained: Trained,
@@ -59,6 +77,8 @@ class PeerRound(Round):
           extra_bytes: the size of whatever a message holds beside the model.
           request: gives [n, degree] flags of the messages that peers ask for. No other is sent.
         """
+        if watch := self._watch:
+            self._drop_slow(watch)
         forged = self._messages(trained)
         messages = self._compressed(forged, trained)
         model, step = trained.model, None
@@ -81,7 +101,7 @@ class PeerRound(Round):
             return offers.over(self._delivered(links, request(offers)) if request else links)
 
         inbox = replace(self.once(listen), round=self, step=step)
-        self._count_messages(inbox, extra_bytes)
+        inbox = self._travelled(inbox, extra_bytes)
         if not self.pipeline.attack.tailors:
             return inbox
         seen = forged if self.needs.message else messages
@@ -95,8 +115,33 @@ class PeerRound(Round):
         With the stack of results comes the number of samples that crossed a link.
         """
         self._applied.add("poison")
+        links = self.wait(links)
         sent = jnp.where(links.sent, pooling.used(self.sizes)[links.neighbours], 0).sum()
         return pooling.on_peers(self, fn, links.neighbours, links.heard, *stacks), sent
+
+    @property
+    def message_bytes(self) -> int:
+        size = super().message_bytes
+        if self.copies is None:
+            return size
+        return self.copies.compression.message_bytes(size, self._message_shapes)
+
+    def finish(
+        self, per_client: Parts | None = None, shared: Parts | None = None, info: Info | None = None
+    ) -> tuple[State, Info]:
+        if self._watch and self._watch.load is not None:
+            self.wait(self.links())
+        return super().finish(per_client, shared, info)
+
+    def _carry(self, watch: Stopwatch, load: Array) -> None:
+        if load.ndim < 2:
+            load = load.sum() * trees.normalised(self.links().sent)
+        watch.load = load if watch.load is None else watch.load + load
+
+    def _drop_slow(self, watch: Stopwatch) -> None:
+        """The others still wait for them, until the deadline."""
+        watch.least = jnp.maximum(watch.least, jnp.where(self.present, watch.busy, 0).max())
+        self._drop_late(watch.busy)
 
     @property
     def _features(self) -> dict[Feature, str]:
@@ -111,12 +156,16 @@ class PeerRound(Round):
         stack, compression = self._encoded(stack, inbox.model), self.pipeline.compression
         return self.federation.axis.map(compression.quantised, stack) if compression else stack
 
-    def _count_messages(self, inbox: Inbox, extra_bytes: int) -> None:
-        message = self._message_shapes(inbox.own)
-        size, sent = self.pipeline.message_bytes(message) + extra_bytes, inbox.links.sent
-        if self.copies is None:
-            self.count(sent.sum(), size)
-            return
-        state = self._own["compression"]
-        counts, self._own["compression"] = self.copies.traffic(state, inbox.links, size, message)
-        self._traffic += counts
+    def _travelled(self, inbox: Inbox, extra_bytes: int) -> Inbox:
+        """Once its messages are counted, and without those that come late."""
+        message, links = self._message_shapes, inbox.links
+        size = self.pipeline.message_bytes(message) + extra_bytes
+        counts = [(links.sent, size)]
+        if self.copies:
+            counts = self.copies.traffic(self._own["compression"], links, size, message)
+        for count in counts:
+            self.count(*count)
+        in_time = self.wait(links)
+        if self.copies:
+            self._own["compression"] = self.copies.noted(self._own["compression"], in_time)
+        return inbox if in_time is links else inbox.over(in_time)

@@ -41,7 +41,7 @@ class PrivateMean(struct.PyTreeNode):
 
     @classmethod
     def plan(cls, privacy: Privacy, facts: Facts, needs: Needs) -> "PrivateMean":
-        cohort, message = needs.cohort or facts.clients, needs.sent(facts.model.shapes)
+        cohort, message = needs.cohort_of(facts.clients), needs.sent(facts.model.shapes)
         rate = cohort / facts.clients * facts.pipeline.links.arrival
         if not rate:
             raise InputError(
@@ -50,6 +50,10 @@ class PrivateMean(struct.PyTreeNode):
             )
         is_mean = needs.fixed_sum and not (needs.message or facts.uses("pre_aggregate"))
         gap, noise = _gap(facts.pipeline, is_mean, message), privacy.noise
+        if needs.selection or needs.concurrency:
+            cause = "method.selection" if needs.selection else "an asynchronous server"
+            gap = f"under {cause}, who takes part is no matter of chance. Sample uniformly instead"
+            is_mean = False
         if privacy.epsilon is not None:
             if gap:
                 raise InputError(f"privacy.epsilon cannot be met: {gap}. Or give privacy.noise.")

@@ -64,17 +64,21 @@ class PublicCopies(struct.PyTreeNode):
 
     def traffic(
         self, state: Tree, links: Links, plain: int, message: Variables
-    ) -> tuple[list[tuple[Array, int]], Tree]:
+    ) -> list[tuple[Array, int]]:
         """A link also carries the updates that its receiver missed, or the whole copy if less."""
         size = self.compression.message_bytes(plain, message)
         update = self.compression.message_bytes(0, {"params": message["params"]})
-        neighbours, _, sent, _ = links
-        rows = jnp.arange(len(sent))[:, None]
-        columns = neighbours if self.by_id else jnp.arange(self.links)[None]
-        latest = state["sent"][neighbours]
-        missed = jnp.maximum(latest - state["heard"][rows, columns] - 1, 0)
-        afresh = sent & (missed > max(0, plain - size) // update)
-        in_turn = sent & ~afresh
-        counts = [(in_turn.sum(), size), ((missed * in_turn).sum(), update), (afresh.sum(), plain)]
-        heard = state["heard"].at[rows, columns].max(latest * links.heard)
-        return counts, state | {"heard": heard}
+        latest = state["sent"][links.neighbours]
+        missed = jnp.maximum(latest - state["heard"][self._places(links)] - 1, 0)
+        afresh = links.sent & (missed > max(0, plain - size) // update)
+        in_turn = links.sent & ~afresh
+        return [(in_turn, size), (missed * in_turn, update), (afresh, plain)]
+
+    def noted(self, state: Tree, links: Links) -> Tree:
+        """With what has been heard."""
+        latest = state["sent"][links.neighbours]
+        return state | {"heard": state["heard"].at[self._places(links)].max(latest * links.heard)}
+
+    def _places(self, links: Links) -> tuple[Array, Array]:
+        rows = jnp.arange(len(links.sent))[:, None]
+        return rows, links.neighbours if self.by_id else jnp.arange(self.links)[None]

@@ -14,6 +14,7 @@ from lightyear_jax.compute.samples import Samples, map_clients, of_clients
 from lightyear_jax.core import keys, trees
 from lightyear_jax.core.errors import InputError, refusing
 from lightyear_jax.core.trees import Tree, Variables
+from lightyear_jax.links.clock import Clock
 from lightyear_jax.links.traffic import Traffic
 from lightyear_jax.methods.rounds import attackers_data
 from lightyear_jax.methods.rounds.client import Client, Trained
@@ -21,6 +22,7 @@ from lightyear_jax.methods.rounds.federation import Federation
 from lightyear_jax.methods.rounds.method import Info, Parts, State
 from lightyear_jax.methods.rounds.needs import Needs
 from lightyear_jax.methods.rounds.sampling import Participants
+from lightyear_jax.methods.rounds.timing import SECONDS, Stopwatch
 from lightyear_jax.stages.attack import Attack, Briefing, observable
 from lightyear_jax.stages.pipeline import PLAN, Feature, Pipeline
 from lightyear_jax.stages.stage import Context, Messages, Place
@@ -32,6 +34,7 @@ _STEP_FOR: dict[Feature, str] = {
     "poison": "train before send",
     "plan": "train",
     "stages": "send",
+    "deadline": "send",
     "privacy": "average or update",
     "server": "average or update",
 }
@@ -67,6 +70,9 @@ class Round:
         self._shared: Parts = {}
         self._traffic: list[tuple[Array | int, int]] = []
         self._applied: set[Feature] = set()
+        self._watch = self.clock and Stopwatch(self.clock, jnp.zeros(len(self.ids)))
+        if (amounts := self.pipeline.amounts) is not None:
+            self.trainer = self.trainer.replace(amount=jnp.take(amounts, self.ids, mode="clip"))
 
     @property
     def number(self) -> Array:
@@ -82,6 +88,16 @@ class Round:
         """[n], false for a client that is absent, and for the rows that pad a stack."""
         joined = self.participants.joined
         return self.ids < self.federation.clients if joined is None else joined
+
+    @cached_property
+    def clock(self) -> Clock | None:
+        """Its clients' speeds and rates, under `[clock]`."""
+        return self.pipeline.clock and self.pipeline.clock.of(self.ids)
+
+    @property
+    def message_bytes(self) -> int:
+        """The size in which one client's message leaves it."""
+        return self.pipeline.message_bytes(self._message_shapes)
 
     @property
     def sizes(self) -> Array:
@@ -154,7 +170,8 @@ class Round:
         Args:
           train: what one client does.
           models: a stack of variables to start from, in place of the state's.
-          common: the same, where all clients start from one copy.
+          common: the same, where all clients start from one copy. Under `needs.concurrency`, each
+            trains the version of it that it fetched, and its update is then added to this one.
           broadcast: anything else that every client is told.
         """
         rows = self.own
@@ -164,23 +181,30 @@ class Round:
         start = own | {"model": unshared | (models or {})}
 
         def of_client(
-            trainer: Trainer, samples: Samples, key: Array, start: Parts, shared: Tree
+            trainer: Trainer, samples: Samples, seat: Tree, start: Parts, shared: Tree
         ) -> Parts:
-            model = {**shared[0], **start["model"]}
+            key, trainer = seat[0], trainer.replace(amount=seat[1])
+            fetched = shared[0] if shared[2] is None else trees.take(shared[2], seat[2])
+            model = {**fetched, **start["model"]}
             optimizer = start["optimizer"] if "optimizer" in start else trainer.new_optimizer(model)
             times = (self.number, self.federation.rounds)
             rest = (optimizer, start.get("memory"), shared[1])
             client = train(Client(key, *times, trainer, samples, model, *rest))
-            found = {"model": client.model, "optimizer": client.optimizer, "memory": client.memory}
+            model = client.model if shared[2] is None else _moved(shared[0], model, client.model)
+            found = {"model": model, "optimizer": client.optimizer, "memory": client.memory}
             return {name: found[name] for name in start} | {"report": client.report}
 
         whole = {**trees.repeat(common or {}, len(self.ids)), **start["model"]}
         if self.pipeline.attack.plans and "plan" not in self._applied:
             self._applied.add("plan")
             self._shared[PLAN] = self.once(lambda: self._replanned(whole))
+        versions, places = self._versions if common else (None, None)
+        seats = (self.keys("train"), self.trainer.amount, places)
         poisoned, found = self.once(
-            lambda: self._trained(of_client, start, (common or {}, broadcast))
+            lambda: self._trained(of_client, seats, start, (common or {}, broadcast, versions))
         )
+        if self._watch:
+            self._watch.busy += self._watch.clock.training
         start["model"] = whole
         found = self.unless_absent(found, start | {"report": trees.zeros_like(found["report"])})
         self._own |= {name: found[name] for name in own}
@@ -192,8 +216,26 @@ class Round:
         return Trained(start["model"], found["model"], poisoned, found["report"])
 
     def count(self, messages: Array | int, size: int) -> None:
-        """Add so many `messages` of `size` bytes to `bytes_sent`. The steps count their own."""
-        self._traffic.append((messages, size))
+        """Add so many `messages` of `size` bytes to `bytes_sent`. The steps count their own.
+
+        For the clock, give a count for each client of a server, or [n, degree] for peers' links.
+        A total is shared out evenly.
+        """
+        self._traffic.append((jnp.sum(messages), size))
+        if self._watch and self.needs.links != "none":
+            self._carry(self._watch, jnp.asarray(messages) * float(size))
+
+    def work(self, samples: Array | float) -> None:
+        """Charge the clock for each client's work, in training samples. `train` charges its own."""
+        if self._watch:
+            self._watch.busy += samples / self._watch.clock.speed
+
+    def restrict(self, staying: Array) -> None:
+        """Those without one of the [n] flags miss this round, as under `network.dropout`."""
+        self.present = self.present & staying
+        self.participants = self.participants._replace(joined=self.present)
+        before = {name: self.state.per_client[name] for name in self._own}
+        self._own = self.unless_absent(self._own, trees.take(before, self.participants.rows))
 
     def finish(
         self, per_client: Parts | None = None, shared: Parts | None = None, info: Info | None = None
@@ -220,7 +262,8 @@ class Round:
         attendance = {} if self.participants.joined is None else {"present": self.present}
         info = {name: self._logged(name, one) for name, one in ((info or {}) | attendance).items()}
         traffic = Traffic.of(self._traffic or [(0, 0)])
-        return state.advanced(own, shared), {"bytes_sent": traffic} | info
+        times = {SECONDS: self._watch.total(self.present)} if self._watch else {}
+        return state.advanced(own, shared), {"bytes_sent": traffic} | times | info
 
     # The rest serves the steps of `PeerRound` and `ServerRound`.
 
@@ -241,6 +284,20 @@ class Round:
         """This round from its start, in which `send` will deliver the attackers' `trial`."""
         results = list(self._results)
         return replace(self, trial=trial, seed=seed, federation=federation, _replayed=results)
+
+    @property
+    def _versions(self) -> tuple[Tree, Array | None]:
+        """A stack of earlier shared models, and the row of it that each client has fetched."""
+        return None, None
+
+    def _carry(self, watch: Stopwatch, load: Array) -> None:
+        """Charge the clock for the bytes that `count` was given."""
+        raise NotImplementedError
+
+    def _drop_late(self, ends: Array) -> None:
+        if self.clock and self.clock.deadline is not None:
+            self._applied.add("deadline")
+            self.restrict(ends <= self.clock.deadline)
 
     def _outgoing(self, trained: Trained) -> Variables:
         if trained.poisoned is None:
@@ -269,11 +326,14 @@ class Round:
         shared = (self.trainer, self.federation.shared_validation)
         return {"params": self.federation.axis.map(encode, sent, whole, shared=shared)}
 
-    def _message_shapes(self, encoded: Variables) -> Variables:
-        """Of one message, for its size. A model's has the whole numbers that the stack lacks."""
-        if self.needs.message is None:
-            return self.needs.sent(self.trainer.model.shapes)
-        return dict(trees.row_shapes(encoded))
+    @cached_property
+    def _message_shapes(self) -> Variables:
+        """Of one message, for its size. A model's has the whole numbers that a stack lacks."""
+        shapes = self.trainer.model.shapes
+        if (message := self.needs.message) is None:
+            return self.needs.sent(shapes)
+        given = (self.trainer, shapes, self.federation.shared_validation)
+        return {"params": jax.eval_shape(lambda *given: trees.floats(message(*given)), *given)}
 
     def _compressed(self, messages: Messages, trained: Trained) -> Messages:
         models = self._encoded(messages.models, trained.model)
@@ -314,7 +374,7 @@ class Round:
         return trees.where(senders.any() & federation.attackers.any(), plan, attack.plan)
 
     def _trained(
-        self, train: Callable[..., Parts], start: Parts, shared: Tree
+        self, train: Callable[..., Parts], seats: Tree, start: Parts, shared: Tree
     ) -> tuple[Variables | None, Parts]:
         """Stacks of the attackers' poisoned models, if any, and of all that training gives.
 
@@ -322,7 +382,7 @@ class Round:
         rows of the absent mean nothing.
         """
         federation, attack = self.federation, self.pipeline.attack
-        stacks = (of_clients(federation.train, self.participants.rows), self.keys("train"), start)
+        stacks = (of_clients(federation.train, self.participants.rows), seats, start)
         each = partial(map_clients, federation.axis, shared=(shared,))
         only = (
             None if self.participants.joined is None else (self.present, federation.train.profile)
@@ -332,11 +392,11 @@ class Round:
             return None, found
         persists = attack.persists and self.needs.links != "server"
 
-        def on_poison(samples: Samples, key: Array, start: Parts, rank: Array, given: Tree) -> Tree:
+        def on_poison(samples: Samples, seat: Tree, start: Parts, rank: Array, given: Tree) -> Tree:
             mine = attack.briefed(given[0], rank)
             poison = partial(mine.poison, classes=self.trainer.model.classes)
             poisoner = self.trainer.replace(poison=poison, steer=mine.steer)
-            found = train(poisoner, samples, key, start, given[1])
+            found = train(poisoner, samples, seat, start, given[1])
             return found if persists else found["model"]
 
         ranks = (jnp.cumsum(federation.attackers) - 1)[self.participants.rows]
@@ -373,3 +433,9 @@ class Round:
             return leaf[: self.federation.clients] if jnp.ndim(leaf) else jnp.asarray(leaf)
 
         return jax.tree.map(real_rows, value)
+
+
+def _moved(base: Variables, before: Variables, after: Variables) -> Variables:
+    """`after`, as if its update had begun at `base`."""
+    origin, start, end = (trees.floats(one["params"]) for one in (base, before, after))
+    return dict(trees.merge({"params": trees.add(origin, trees.subtract(end, start))}, after))

@@ -27,17 +27,19 @@ def fixed_size(key: Array, round: Array, clients: int, size: int) -> Participant
     """`size` distinct clients, in the order of their ids."""
     if size == clients:
         return Participants(jnp.arange(clients), slice(clients))
-    key = keys.derive(key, "cohort", round)
-    if clients <= _MOST_SHUFFLED or 8 * size > clients:
-        ids = keys.shuffled(key, clients, clients)[:size]
-    else:
-        # The first distinct draws, at a cost that follows the cohort. Too few has odds under 1e-50.
-        draws = jax.random.randint(key, (2 * size + 64,), 0, clients)
-        order = jnp.argsort(draws)
-        repeats = jnp.diff(draws[order], prepend=-1) == 0
-        ids = draws[order][jnp.lexsort((order, repeats))[:size]]
-    ids = jnp.sort(ids)
+    ids = jnp.sort(distinct(keys.derive(key, "cohort", round), clients, size))
     return Participants(ids, ids)
+
+
+def distinct(key: Array, clients: int, size: int) -> Array:
+    """`size` ids, in a random order."""
+    if clients <= _MOST_SHUFFLED or 8 * size > clients:
+        return keys.shuffled(key, clients, clients)[:size]
+    # The first distinct draws, at a cost that follows the cohort. Too few has odds under 1e-50.
+    draws = jax.random.randint(key, (2 * size + 64,), 0, clients)
+    order = jnp.argsort(draws)
+    repeats = jnp.diff(draws[order], prepend=-1) == 0
+    return draws[order][jnp.lexsort((order, repeats))[:size]]
 
 
 def poisson(key: Array, round: Array, clients: int, mean: int, slots: int) -> Participants:

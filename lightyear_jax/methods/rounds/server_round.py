@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.trees import Tree, Variables
 from lightyear_jax.links.traffic import payload
 from lightyear_jax.methods.rounds import tailoring
+from lightyear_jax.methods.rounds.arrivals import AT_WORK, Jobs
 from lightyear_jax.methods.rounds.client import Trained
 from lightyear_jax.methods.rounds.cohort import Cohort
 from lightyear_jax.methods.rounds.method import Info, Parts, State
@@ -21,6 +23,7 @@ from lightyear_jax.methods.rounds.pooling import Pooled, Pooling
 from lightyear_jax.methods.rounds.private_mean import PrivateMean
 from lightyear_jax.methods.rounds.round import Round
 from lightyear_jax.methods.rounds.sampling import Participants
+from lightyear_jax.methods.rounds.timing import Stopwatch
 from lightyear_jax.stages.stage import Messages
 
 
@@ -38,11 +41,30 @@ class ServerRound(Round):
     """
 
     privacy: PrivateMean | None = None
+    arrived: Jobs | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._heard: Array | None = None
-        self._has_broadcast = False
+        self._arriving: Array | None = None  # before `[defence]` has merged any
+        self._has_broadcast, self._has_model = False, jnp.zeros(len(self.ids), bool)
+
+    @property
+    def heard(self) -> Array:
+        """[n] flags of the clients whose messages have arrived."""
+        return self.present if self._arriving is None else self._arriving
+
+    @property
+    def staleness(self) -> Array:
+        """[n] rounds since each client fetched its model, under `needs.concurrency`."""
+        return 0 * self.ids if self.arrived is None else self.number - self.arrived.rounds
+
+    @property
+    def fetched(self) -> Variables:
+        """A stack of the shared `model`, as it was that many rounds ago."""
+        if self.arrived is None:
+            return dict(trees.repeat(self.shared["model"], len(self.ids)))
+        return dict(trees.take(*self._versions))
 
     @property
     def is_private_sum(self) -> bool:
@@ -52,26 +74,40 @@ class ServerRound(Round):
     def broadcast(self, tree: Tree) -> Tree:
         """`tree` itself, counted as sent to each client. By default, one model is counted."""
         self._has_broadcast = True
-        self.count(self.present.sum(), payload(tree))
+        self.count(self.present & ~self._has_model, payload(tree))
         return tree
 
-    def send(self, trained: Trained, extra_bytes: int = 0) -> Cohort:
+    def wait(self, upload: Array | float = 0) -> None:
+        """End an exchange, once each client has sent so many bytes. The late miss the round."""
+        if watch := self._watch:
+            clock = watch.clock
+            ends = 2 * clock.latency + watch.busy + upload / clock.rate
+            ends = ends if self.arrived is None else clock.turn
+            watch.lap(ends, self.present)
+            self._drop_late(ends)
+
+    def send(self, trained: Trained, extra_bytes: int = 0, scales: Array | None = None) -> Cohort:
         """What the server hears, after clipping, the attack, compression, losses and `[defence]`.
 
-        `extra_bytes` is the size of whatever a message holds beside the model.
+        `extra_bytes` is the size of whatever a message holds beside the model. The server
+        multiplies the updates by their [n] `scales` as they arrive.
         """
         if not self._has_broadcast:
             self.broadcast(self.needs.sent(self.trainer.model.shapes))
+        if self.needs.message is None and self.needs.shared_validation:
+            # To score a model, the server needs the parts of it that it does not average too.
+            extra_bytes += payload(self.trainer.model.shapes) - payload(self._message_shapes)
+        size = self.message_bytes + extra_bytes
+        self.wait(float(size))
         messages, outgoing = self._messages(trained), self._outgoing(trained)
         if self.pipeline.attack.tailors:
             messages = tailoring.for_server(self, messages, outgoing)
         sent = self._compressed(messages, trained)
-        message = self._message_shapes(sent.models)
-        if self.needs.message is None and self.needs.shared_validation:
-            # To score a model, the server needs the parts of it that it does not average too.
-            extra_bytes += payload(self.trainer.model.shapes) - payload(message)
-        self.count(sent.present.sum(), self.pipeline.message_bytes(message) + extra_bytes)
-        heard = self._staged(["pre_aggregate"], self._delivered(sent))
+        self._traffic.append((sent.present.sum(), size))
+        heard = self._delivered(sent)
+        if scales is not None:
+            heard = heard.with_updates(jax.vmap(trees.scale)(heard.updates, scales))
+        self._arriving, heard = heard.present, self._staged(["pre_aggregate"], heard)
         if self.participants.joined is not None or heard.present is not self.present:
             models = trees.where(heard.present, heard.models, heard.starts)
             heard = heard.replace(models=models, sizes=heard.sizes * heard.present)
@@ -87,7 +123,7 @@ class ServerRound(Round):
             params=trees.take(heard.starts["params"], 0),
             models=heard.models if self.needs.message else trees.merge(heard.models, outgoing),
             updates=heard.updates,
-            reports=trained.report,
+            reports=self.unless_absent(trained.report, trees.zeros_like(trained.report)),
             memory=None,
             validation=self.federation.shared_validation,
             population=self.federation.clients,
@@ -147,6 +183,7 @@ class ServerRound(Round):
     def pool(self, pooling: Pooling, fn: Callable[[Pooled], Tree]) -> tuple[Tree, Array]:
         """`fn` of the samples of all clients that are heard, and how many samples they sent."""
         self._applied.add("poison")
+        self.wait()
         self._heard = self.pipeline.links.uploaded(self.seed, self.number, self.ids, self.present)
         result = pooling.on_server(self, fn, self._heard)
         return result, jnp.where(self.present, pooling.used(self.sizes), 0).sum()
@@ -154,7 +191,7 @@ class ServerRound(Round):
     def everyone(self, state: State) -> "ServerRound":
         """A round of the same number from `state`, for work that all clients do and never send."""
         state, everyone = state.replace(round=self.number), Participants(self.federation.ids)
-        return replace(self, state=state, participants=everyone, _replayed=[])
+        return replace(self, state=state, participants=everyone, arrived=None, _replayed=[])
 
     def finish(
         self, per_client: Parts | None = None, shared: Parts | None = None, info: Info | None = None
@@ -162,12 +199,30 @@ class ServerRound(Round):
         shared = dict(shared or {})
         if self.pipeline.server and "optimizer" in self._shared:
             shared["optimizer"] = self._shared["optimizer"]
-        state, info = super().finish(per_client, shared, {"cohort": self.ids} | (info or {}))
+        own = {"cohort": self.ids} | ({"staleness": self.staleness} if self.arrived else {})
+        state, info = super().finish(per_client, shared, own | (info or {}))
         # An empty round changes nothing, not even by momentum; but privacy must hide that too.
         if self._heard is not None and self.privacy is None:
             before = {name: self.state.shared[name] for name in shared}
             state = state.updated(shared=optax.tree.where(self._heard.any(), shared, before))
         return state, info
+
+    def follow(self, polls: list["ServerRound"]) -> None:
+        """Begin where these exchanges have ended. Whom they reached has the model already."""
+        for poll in polls:
+            self._traffic += poll._traffic
+            self._has_model |= jnp.isin(self.ids, jnp.where(poll.present, poll.ids, -1))
+            if self._watch and poll._watch:
+                self._watch.elapsed += poll._watch.elapsed
+
+    @property
+    def _versions(self) -> tuple[Tree, Any]:
+        if self.arrived is None:
+            return None, None
+        return self.shared[AT_WORK]["versions"], self.arrived.places
+
+    def _carry(self, watch: Stopwatch, load: Array) -> None:
+        watch.busy += (load if load.ndim else load / self.present.sum().clip(1)) / watch.clock.rate
 
     @property
     def _heard_row(self) -> Array:

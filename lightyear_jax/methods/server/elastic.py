@@ -4,7 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lightyear_jax.methods import AveragingRule, Client, Cohort, Needs, Tree, keys, option, trees
+from lightyear_jax.methods import (
+    AveragingRule,
+    Client,
+    Cohort,
+    Effort,
+    Facts,
+    Needs,
+    Tree,
+    keys,
+    option,
+    trees,
+)
 
 
 class Elastic(AveragingRule):
@@ -16,6 +27,10 @@ class Elastic(AveragingRule):
     @property
     def needs(self) -> Needs:
         return super().needs.but(fixed_sum=False)
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        usual = super().effort(facts, usual)
+        return Effort(usual.samples + facts.train_sizes, usual.bytes)
 
     def train(self, client: Client) -> Client:
         """Reports Ω_k, the moving mean of |∇‖f(x)‖²| over one pass of its batches, at θ."""

@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from lightyear_jax import InputError, kernels
 from lightyear_jax.methods import (
     Algorithm,
+    Effort,
     Facts,
     Info,
     Model,
@@ -71,6 +72,9 @@ class Fed3R(Algorithm):
         parts = min(-(-rows // _ROWS_AT_ONCE), int(facts.train_sizes.max()))
         return self.replace(pooling=Pooling.of(facts, members, parts))
 
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        return Effort(facts.train_sizes / 3, _sums_bytes(facts.model))
+
     def first_state(self, start: Start) -> State:
         width, classes = _head(start.trainer.model).fan_in, start.trainer.model.classes
         factor = jnp.sqrt(self.ridge) * jnp.eye(width, width + classes)
@@ -79,11 +83,10 @@ class Fed3R(Algorithm):
 
     def run_round(self, round: ServerRound) -> tuple[State, Info]:
         network, model, has_sent = round.trainer.model, round.shared["model"], round.own["has_sent"]
-        take_in = partial(_taken_in, round, has_sent)
-        (factor, heard), _ = round.pool(self.pooling, take_in)
+        round.work(~has_sent * round.sizes / 3)
+        round.count(round.present & ~has_sent, _sums_bytes(network) + payload(network.shapes))
+        (factor, heard), _ = round.pool(self.pooling, partial(_taken_in, round, has_sent))
         width = len(factor)
-        sums = 4 * (width * (width + 1) // 2 + width * network.classes)
-        round.count((round.present & ~has_sent).sum(), sums + payload(network.shapes))
         weights = solve_triangular(factor[:, :width], factor[:, width:])
         lengths = trees.root((weights**2).sum(0, keepdims=True))
         model = _with_head(network, model, weights / jnp.where(lengths > 0, lengths, 1))
@@ -95,6 +98,11 @@ class Fed3R(Algorithm):
         columns = _head(model).fan_in + model.classes
         inputs = self.pooling.parts * side * trees.nbytes(model.example)
         return int(inputs + 16 * (side + columns) * columns)
+
+
+def _sums_bytes(model: Model) -> int:
+    width = _head(model).fan_in
+    return int(4 * (width * (width + 1) // 2 + width * model.classes))
 
 
 def _head(model: Model) -> Any:

@@ -3,7 +3,17 @@
 from typing import Self
 
 from lightyear_jax import InputError
-from lightyear_jax.methods import AveragingRule, Client, Facts, Model, Needs, keys, option, trees
+from lightyear_jax.methods import (
+    AveragingRule,
+    Client,
+    Effort,
+    Facts,
+    Model,
+    Needs,
+    keys,
+    option,
+    trees,
+)
 
 
 class FedPer(AveragingRule):
@@ -32,6 +42,10 @@ class FedRep(FedPer):
     """
 
     head_epochs: int = option(10, "passes that train the head", ge=1, le=1_000_000)
+
+    def effort(self, facts: Facts, usual: Effort) -> Effort:
+        """The head trains on a forward pass alone."""
+        return Effort(usual.samples + self.head_epochs * facts.train_sizes / 3, usual.bytes)
 
     def train(self, client: Client) -> Client:
         trainer, data = client.trainer, (client.samples, client.round)

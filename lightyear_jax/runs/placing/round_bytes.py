@@ -134,4 +134,4 @@ def _optimizer(facts: Facts) -> int:
 
 
 def _is_staged(facts: Facts) -> bool:
-    return facts.uses("stages") or facts.uses("network") or facts.uses("poison")
+    return bool(facts.pipeline.features.keys() & {"stages", "network", "deadline", "poison"})

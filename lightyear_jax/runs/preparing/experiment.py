@@ -23,6 +23,7 @@ from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.statistics import Scales
 from lightyear_jax.host import plugins
 from lightyear_jax.links import topology
+from lightyear_jax.links.clock import for_each_client
 from lightyear_jax.methods import Facts, Federation, Method
 from lightyear_jax.methods.rounds.bound import BoundMethod
 from lightyear_jax.methods.rounds.federation import Graph
@@ -152,9 +153,11 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     model = _divided(config, base, fixes_norms="statistics" not in outdated)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Subset.TRAIN].astype(int)
+    clock = config.clock and config.clock.drawn(clients, dataset.client_site_names, seed)
+    pipeline = config.pipeline.replace(clock=clock, amounts=_amounts(config))
     with plugins.blame_user_code():
         trainer = _trainer(config, model, sizes.mean(), capacities[Subset.TRAIN])
-        pipeline, senders = config.pipeline, config.needs.senders(clients, len(attackers))
+        senders = config.needs.senders(clients, len(attackers))
         for stage in (pipeline.attack, *pipeline.stages.values()):
             trials.of_stage(stage, model, dataset.y)
         trials.of_own_functions(trainer, pipeline.server, config.eval, dataset.y)
@@ -244,8 +247,17 @@ def _divided(config: Config, base: Model, fixes_norms: bool) -> Model:
     return patterns.divided(base, frozen, personal, head.lora, kept, fixes_norms)
 
 
+def _amounts(config: Config) -> Rows | None:
+    """Each client's epochs or steps, if they are a list and the method reads them."""
+    unit, amount = config.train.amount
+    if not isinstance(amount, tuple) or f"train.{unit}" in config.ignored:
+        return None
+    return for_each_client(f"train.{unit}", amount, config.data.clients).astype(np.int32)
+
+
 def _trainer(config: Config, model: Model, size: float, capacity: int) -> Trainer:
-    train = config.train.without_zeros()
+    unit, amount = config.train.amount
+    train = config.train.without_zeros().replace(**{unit: int(np.max(amount, initial=1))})
     rest = sample_space.rest_of(model, train, size, capacity)
     rounds = config.run.rounds if train.schedule == "cosine" else None
     return Trainer(train, model, after_first_layer=rest, rounds=rounds)

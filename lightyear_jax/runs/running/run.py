@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from lightyear_jax.core.errors import for_stored_run, refuse_new
 from lightyear_jax.methods import Info, State
+from lightyear_jax.methods.rounds.timing import SECONDS
 from lightyear_jax.runs.evaluating import details, evaluation
 from lightyear_jax.runs.placing import devices, watchdog
 from lightyear_jax.runs.placing.compiled import Programs
@@ -115,7 +116,11 @@ class Run:
             is_due = round % config.eval.every == 0 or round == config.run.rounds
             self._scores = scores = self._evaluate() if is_due else {}
             sent = int(info["bytes_sent"]) if "bytes_sent" in info else None
-            line = {"round": round, "seconds": seconds, "bytes_sent": sent, **scores}
+            line = {"round": round, "seconds": seconds, "bytes_sent": sent}
+            if config.clock:
+                before = self.metrics[-1]["simulated_seconds"] if self.metrics else 0
+                line["simulated_seconds"] = before + float(info[SECONDS])
+            line |= scores
             self.metrics.append(line)
             if self.folder:
                 self.folder.append(line, records.diagnostics(round, info, config.data.clients))
