@@ -61,9 +61,9 @@ def spelled(word: str, choices: Iterable[str]) -> str | None:
 
 
 def human_time(seconds: float) -> str:
-    """In the largest unit of which it is at least two."""
-    units = {"days": 86_400, "h": 3600, "min": 60}
-    name, length = next(((n, s) for n, s in units.items() if seconds >= 2 * s), ("s", 1))
+    """In the largest unit of which it is at least one."""
+    units = {"d": 86_400, "h": 3600, "min": 60}
+    name, length = next(((n, s) for n, s in units.items() if seconds > 0.999 * s), ("s", 1))
     return f"{float(f'{seconds / length:.3g}'):g} {name}"
 
 

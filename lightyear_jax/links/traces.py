@@ -29,11 +29,6 @@ def read(path: Path, key: str, clients: int, sites: Sequence[str]) -> Rows:
     if not (lines := tables.under_header(path, lambda row: any(map(is_wanted, row)))):
         raise InputError(f"{path} has no column {key}. Head one so, with numbers in that unit.")
     (_, header), *rows = lines
-    if len(rows) != clients:
-        raise InputError(
-            f"{path} has {len(rows):,} rows under its header, and there are {clients:,} clients. "
-            "Give a row for each, or match data.clients to it."
-        )
     for line, row in rows:
         if any(row[len(header) :]):
             raise InputError(f"{path}, row {line} has more cells than the header. Write 1.5 so.")
@@ -51,6 +46,11 @@ def read(path: Path, key: str, clients: int, sites: Sequence[str]) -> Rows:
         raise InputError(
             f"{path}, row {rows[at][0]}: {name} is {cells[at]!r}. Give a number above 0, written "
             "as in 1234.5."
+        )
+    if len(rows) != clients:
+        raise InputError(
+            f"{path} has {len(rows):,} rows under its header, and there are {clients:,} clients. "
+            "Give a row for each, or match data.clients to it."
         )
     names = next((cells for name, cells in columns if re.fullmatch(_CLIENT, bare(name))), None)
     return values if names is None else values[_order(path, names, sites)]

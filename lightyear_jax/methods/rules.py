@@ -1,6 +1,6 @@
 """The short way to write the two commonest rounds. Both are made of the public steps."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import chex
 import jax
@@ -110,11 +110,11 @@ class ServerRule(Algorithm):
 
     @property
     def needs(self) -> Needs:
-        chosen = self.selection
+        chosen: Any = self.selection.function if isinstance(self.selection, Own) else self.selection
         return Needs(
             cohort=self.clients_per_round,
             batch_stats=self.batch_stats,
-            selection=chosen.function if isinstance(chosen, Own) else NAMED.get(chosen or ""),
+            selection=chosen if callable(chosen) else NAMED.get(str(chosen)),
             concurrency=self.concurrency,
         )
 

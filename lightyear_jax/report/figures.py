@@ -51,6 +51,7 @@ _AXES = {
     "bytes_total": "bytes sent in all",
     "simulated_seconds": "simulated time",
 }
+_TIMES = (1e-3, 1e-2, 0.1, 1, 10, 60, 600, 3600, 36_000, 864_000, 8_640_000)
 _DASHES = ["-", "--", ":", "-."]
 
 
@@ -267,11 +268,14 @@ class Figures:
             self._band(ax, points, styles[self._series(group)])
         ax.set_xlabel(_AXES[along])
         ax.xaxis.set_major_locator(MaxNLocator(5 if along == "round" else 4, integer=True))
-        if along != "round":
-            low, high = ax.get_xlim()
+        low, high = ax.get_xlim()
+        if along == "bytes_total":
             ax.set_xlim(math.floor(low), math.ceil(high))
-            write = human_bytes if along == "bytes_total" else human_time
-            ax.xaxis.set_major_formatter(lambda power, _: write(10**power))
+            ax.xaxis.set_major_formatter(lambda power, _: human_bytes(10**power))
+        elif along != "round":
+            ax.xaxis.set_major_formatter(lambda power, _: human_time(10**power))
+            if len(ticks := [tick for tick in np.log10(_TIMES) if low <= tick <= high]) > 1:
+                ax.set_xticks(ticks[:: -(-len(ticks) // 4)])
 
     def _by_attackers(self, ax: Axes, groups: list[Group]) -> None:
         def count(group: Group) -> int:

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax
 
 from lightyear_jax import InputError, build
-from lightyear_jax.methods import Candidates, Oort, PowerOfChoice
+from lightyear_jax.methods import Candidates, FedAvg, Oort, PowerOfChoice
 from lightyear_jax.methods.rounds.choosing import HISTORY
 from tests.helpers import assert_close, read_table, run_tiny
 from tests.links.test_clock import CLOCK, LATENCY, MODEL, RATES, SPEEDS, seconds, turns
@@ -94,6 +94,12 @@ def test_a_function_chooses_by_the_history():
     for k, (x, y) in enumerate(toy.train):
         each = log_softmax(logits(toy.models(0)[0], x), axis=1)[np.arange(len(y)), y]
         assert losses[k] == pytest.approx(np.sqrt(np.mean(each**2)) * (k in wanted[0]), rel=1e-5)
+
+
+def test_a_rule_built_in_python_keeps_its_selection():
+    assert FedAvg(selection=least_used).needs.selection is least_used
+    assert FedAvg(selection="oort").needs.selection == Oort()
+    assert FedAvg(selection="uniform").needs.selection is None
 
 
 def test_refusals():
