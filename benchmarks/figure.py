@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightyear_jax.report.figures import COLOURS
+from lightyear_jax.reporting.lines import COLOURS
 
 _PANELS = ("A step: speed over PyTorch's", "Evaluation: the same", "Seconds to compile")
 

@@ -140,4 +140,4 @@ def figures(monkeypatch):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("lightyear_jax.report.figures.Figures.write", lambda *_: [])
+    monkeypatch.setattr("lightyear_jax.reporting.figures.Figures.write", lambda *_: [])

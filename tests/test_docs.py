@@ -5,6 +5,7 @@ import importlib
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ import pytest
 from lightyear_jax.config import parsing
 from lightyear_jax.methods.catalogue import METHODS
 from tests.data.files import grey, load, noise, values
-from tests.helpers import PUBLIC, ROOT, slow
+from tests.helpers import EXAMPLES, PUBLIC, ROOT, slow
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,6 +49,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         "python",
         "parts",
         "scans",
+        "tasks",
         "time",
         *slow("config", "sweeps"),
     ],
@@ -55,6 +57,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_examples_run(lightyear, name):
     examples = [one for one in write_examples(ROOT / "docs" / f"{name}.md") if one[0]]
     assert examples
+    shutil.copy(EXAMPLES / "transformer.py", ".")
     for index in range(48 * (name == "scans")):
         place = f"scans/{['Oslo', 'Porto'][index % 2]}/{index % 3}" if index > 2 else "new_scans"
         grey(Path(place, f"{index}.png"), 60 * (index % 3) + index)

@@ -17,7 +17,7 @@ FILES = sorted(str(path.relative_to(EXPERIMENTS)) for path in EXPERIMENTS.rglob(
 def configs_of(file, overrides):
     path = EXPERIMENTS / file
     if grid.is_sweep(path):
-        return [cell.config for cell in grid.expand(path, overrides)]
+        return [cell.config for cell in grid.Plan.of(path, overrides).cells()]
     return [parsing.load(path, overrides)]
 
 

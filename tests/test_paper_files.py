@@ -104,7 +104,7 @@ def test_a_round(tmp_path, name):
     file = ROOT / "experiments" / f"{name}.toml"
     if grid.is_sweep(file):
         configs = list(
-            {cell.variant: cell.config for cell in grid.expand(file, overrides)}.values()
+            {cell.variant: cell.config for cell in grid.Plan.of(file, overrides).cells()}.values()
         )
     else:
         configs = [parsing.load(file, overrides)]

@@ -28,8 +28,8 @@ LAYERS = [
     ["methods"],
     ["config"],
     ["runs"],
-    ["report"],
-    ["cli"],
+    ["reporting"],
+    ["study", "cli"],
 ]
 PACKAGE = ROOT / "lightyear_jax"
 TREES = {
@@ -77,7 +77,8 @@ def test_no_modules_import_each_other():
 
 
 def test_reports_read_folders_alone():
-    allowed = r"core|host|report|runs\.storing\.folder|data\.dataset\.Rows"
+    allowed = r"core|host|reporting|config\.(declarations|dotted)"
+    allowed += r"|runs\.storing\.folder|data\.dataset\.Rows"
     assert not [n for m, n in IMPORTS if m.startswith("report") and not re.match(allowed, n)]
 
 

@@ -39,15 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: argparse.Namespace, later: list[str]) -> int:
     from lightyear_jax.cli import commands, listing, using
-    from lightyear_jax.report.write import report
 
     if arguments.command == "list":
         return listing.show(arguments.topic)
     if arguments.command == "report":
-        layout = (arguments.rows, arguments.columns, arguments.best)
-        more = (arguments.against, arguments.tensorboard, arguments.cases)
-        report(arguments.folder, arguments.metric, arguments.target, *layout, *more)
-        return 0
+        return commands.report(**{k: v for k, v in vars(arguments).items() if k != "command"})
     if arguments.command == "predict":
         return using.predict(arguments.folder, arguments.inputs, arguments.client, arguments.out)
     if arguments.command == "export":

@@ -1,7 +1,6 @@
 """The command line's grammar."""
 
 import argparse
-import re
 from pathlib import Path
 
 from lightyear_jax import __version__
@@ -35,14 +34,14 @@ def new_parser() -> argparse.ArgumentParser:
     command("run", "[CONFIG.toml] [key=value ...] --out DIR", "run one experiment, or resume it")
     usage = "SWEEP.toml [key=value ...] --out DIR [--shard I/N]"
     sweep = command("sweep", usage, "run a grid of experiments, skipping the finished ones")
-    sweep.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="from 0/N")
+    sweep.add_argument("--shard", default="0/1", metavar="I/N", help="from 0/N")
     report = command("report", "DIR [options]", "print and write a sweep's tables and figures")
     report.add_argument("folder", type=_path, metavar="DIR", help="the --out of a sweep or a run")
     report.add_argument("--metric", metavar="KEY", help="a key of metrics.jsonl (honest_mean)")
     report.add_argument("--target", type=float, metavar="SCORE", help="add rounds and bytes to it")
     for side in ("rows", "columns"):
         meaning = f"grid keys or `variant`, joined by commas, to name the {side}"
-        report.add_argument(f"--{side}", type=_keys, default=[], metavar="KEY", help=meaning)
+        report.add_argument(f"--{side}", default="", metavar="KEY", help=meaning)
     report.add_argument("--best", action="store_true", help="the best round by validation score")
     report.add_argument("--against", metavar="VARIANT", help="add paired differences from it")
     report.add_argument("--tensorboard", action="store_true", help="write scalars for TensorBoard")
@@ -71,14 +70,3 @@ def new_parser() -> argparse.ArgumentParser:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def _keys(text: str) -> list[str]:
-    return [key.strip() for key in text.split(",")]
-
-
-def _shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise argparse.ArgumentTypeError(f"{text} is no shard. Give I/N, with I from 0 to N − 1.")
-    return int(match[1]), int(match[2])

@@ -1,14 +1,15 @@
 """What each command does, once its arguments are parsed. Each returns an exit status."""
 
 from pathlib import Path
+from typing import Any
 
 from lightyear_jax.cli import understood
 from lightyear_jax.config import dotted, grid, loading, parsing
 from lightyear_jax.core.errors import InputError, human_bytes
+from lightyear_jax.core.scores import is_share
 from lightyear_jax.host import progress
-from lightyear_jax.report import results
-from lightyear_jax.report.tables import unscored
-from lightyear_jax.report.write import report
+from lightyear_jax.reporting import formats, results, write
+from lightyear_jax.reporting.tables import unscored
 from lightyear_jax.runs.evaluating import details
 from lightyear_jax.runs.placing import compile_cache, devices
 from lightyear_jax.runs.placing.placement import Footprint
@@ -57,15 +58,27 @@ def run(file: str | None, overrides: list[str], out: Path) -> int:
     return 0
 
 
-def sweep(file: str, overrides: list[str], out: Path, shard: tuple[int, int]) -> int:
+def sweep(file: str, overrides: list[str], out: Path, shard: str) -> int:
+    part = sweeps.shard_of(shard)
     compile_cache.turn_on()
-    failures = sweeps.sweep(grid.expand(file, dotted.parse_overrides(overrides)), out, shard)
-    if shard[1] == 1:
+    failures = sweeps.sweep(grid.Plan.of(file, dotted.parse_overrides(overrides)), out, part)
+    if part[1] == 1:
         report(out)
     else:
         waiting = sum(run.status == "missing" for run in results.read_runs(out))
         print(f"This shard is done; {waiting} runs remain. Then run: lightyear report {out}")
     return 1 if failures else 0
+
+
+def report(folder: Path, **flags: Any) -> int:
+    found = write.report(folder, **flags)
+    for table in found.main_tables:
+        formats.show(table)
+    print(f"Everything on one page: {found.page}")
+    for kind, place in {"Tables": folder, "Figures, also as PDF": folder / "figures"}.items():
+        names = ", ".join(file.name for file in found.files if file.parent == place)
+        print(f"{kind}, in {place}: {names}.")
+    return 0
 
 
 def check(file: str | None, overrides: list[str]) -> int:
@@ -81,7 +94,7 @@ def check(file: str | None, overrides: list[str]) -> int:
             + _privacy(privacy.spent(config.run.rounds) if privacy else {})
         )
         return _print_needs([(experiment.footprint, _disk(experiment))])
-    jobs = sweeps.load_jobs(grid.expand(file, dotted.parse_overrides(overrides)))
+    jobs = sweeps.load_jobs(grid.Plan.of(file, dotted.parse_overrides(overrides)).cells())
     needs, refusals, first = [], [], None
     for job in jobs:
         try:
@@ -104,7 +117,7 @@ def check(file: str | None, overrides: list[str]) -> int:
 
 
 def _headline(scores: Record, metric: object) -> str:
-    style = ".1%" if results.is_share(str(metric)) else ".4g"
+    style = ".1%" if is_share(str(metric)) else ".4g"
     known = (key for key in _HEADLINES if scores.get(key) is not None)
     notes = {key: f" ({unscored(n)})" for key, n in scores.get("left_out", {}).items()}
     return ", ".join(f"{key} {scores[key]:{style}}{notes.get(key, '')}" for key in known)

@@ -1,30 +1,22 @@
 """`lightyear list`."""
 
-import inspect
 import json
 import textwrap
 from collections.abc import Mapping
 
-from lightyear_jax.config import parsing
+from lightyear_jax.config import declarations, parsing
 from lightyear_jax.config.sections import RunOptions
 from lightyear_jax.core import options
 from lightyear_jax.data.sources import LISTED
 from lightyear_jax.methods.catalogue import METHODS
-from lightyear_jax.models.catalogue import MODELS
-from lightyear_jax.stages.attacks.catalogue import ATTACKS
 
 
 def show(topic: str | None) -> int:
-    catalogues: dict[str, Mapping[str, type]] = {
-        "method": METHODS,
-        "attack": ATTACKS,
-        "model": MODELS,
-    }
-    for section, catalogue in catalogues.items():
+    for section, catalogue in declarations.CATALOGUES.items():
         if topic in (None, f"{section}s"):
             print(f"\n{section.capitalize()}s ({section}.name), each with its options")
             for name, cls in catalogue.items():
-                print(f"  {name}: {(inspect.getdoc(cls) or '').splitlines()[0]}")
+                print(f"  {name}: {declarations.summary_of(section, name)}")
                 _print_options(
                     cls,
                     f"{section}.",

@@ -8,8 +8,8 @@ from lightyear_jax.core.tasks import Task
 from lightyear_jax.data import leaks, pixels
 from lightyear_jax.data.dataset import Dataset, Rows, Subset
 from lightyear_jax.data.readers import ready_made
-from lightyear_jax.report import formats
-from lightyear_jax.report.tables import Table
+from lightyear_jax.reporting import formats
+from lightyear_jax.reporting.tables import Table
 from lightyear_jax.runs.preparing.experiment import Experiment
 
 _MOST_ROWS = 25
@@ -39,6 +39,8 @@ def _inputs(dataset: Dataset) -> Iterator[str]:
     coding, count = dataset.coding, f"{len(dataset.y):,}"
     if dataset.inputs == "tokens":
         yield f"{count} rows of {last:,} tokens, of {coding['vocabulary']:,} kinds"
+        if padding := coding.get("padding"):
+            yield f"padded with {' and '.join(map(str, padding))}"
     elif dataset.inputs == "features":
         yield f"{count} rows of {last:,} features"
     else:
@@ -87,6 +89,11 @@ def _classes(dataset: Dataset, splits: dict[str, Rows]) -> Table:
         ]
         body = [list(row) for row in zip(classes, *cells, strict=True)]
         return _table("Targets, as mean ± standard deviation", "target", splits, body)
+    if dataset.task is Task.NEXT_TOKEN:
+        counts = [
+            np.bincount((y[rows] >= len(classes)).ravel(), minlength=2) for rows in splits.values()
+        ]
+        return _counts("Positions", "label", ["a token", "padding"], splits, counts)
     if dataset.segmentation:
         has = np.array([np.bincount(mask.ravel(), minlength=256)[: len(classes)] > 0 for mask in y])
         columns = [has[rows].sum(0) for rows in splits.values()]

@@ -1,6 +1,7 @@
 """A config as people write it, in files and on the command line: a flat map of dotted keys."""
 
 import contextlib
+import functools
 import os
 import re
 import tomllib
@@ -34,7 +35,9 @@ _NAMES_CODE = re.compile(r"(model|method|attack|stages\.[^.]+)\.name")
 def read(source: Source | None) -> tuple[dict[str, Any], Path]:
     """A config's tables, and the folder that its relative paths start from."""
     if source is None or isinstance(source, Mapping):
-        return dict(source or {}), Path.cwd()
+        return functools.reduce(_overridden, (source or {}).items(), {}), Path.cwd()
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"The config is {type(source).__name__}. Give a mapping, or a TOML file.")
     path = Path(source).expanduser()
     try:
         return tomllib.loads(files.read_text(path)), path.absolute().parent
@@ -46,6 +49,15 @@ def read(source: Source | None) -> tuple[dict[str, Any], Path]:
         ) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Remove some brackets.") from None
+
+
+def _overridden(tables: Mapping[str, Any], entry: tuple[str, Any]) -> dict[str, Any]:
+    """A dotted key goes into a table that came before it, as after `config | {"a.b": 1}`."""
+    key, value = entry
+    for name, table in tables.items():
+        if isinstance(table, Mapping) and str(key).startswith(f"{name}."):
+            return {**tables, name: _overridden(table, (key.removeprefix(f"{name}."), value))}
+    return {**tables, key: value}
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> DottedKeys:

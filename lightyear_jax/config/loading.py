@@ -66,9 +66,7 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     data = config.data
 
     def dataset_of(source: Any, data: DataOptions) -> Dataset:
-        if not isinstance(source, str):
-            return sources.load(source, data)
-        request = (source, data.reading)
+        request = (source if isinstance(source, str) else id(source), data.reading)
         if request not in loaded:
             loaded[request] = sources.load(source, data)
         return loaded[request]

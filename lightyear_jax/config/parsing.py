@@ -64,7 +64,8 @@ def load(
     tables, folder = dotted.read(source)
     if sweep_keys := tables.keys() & {"grid", "variants", "tune"}:
         raise InputError(
-            f"The config has a [{min(sweep_keys)}] table. Run it with `lightyear sweep`."
+            f"The config has a [{min(sweep_keys)}] table. Run it with `lightyear sweep`, or "
+            "in Python with lightyear_jax.sweep."
         )
     own = dotted.anchored(dotted.flatten(tables), folder)
     return parse(own | dotted.anchored(overrides or {}, Path.cwd()), **objects)

@@ -10,7 +10,7 @@ from lightyear_jax.training.metrics import Metric
 
 class RunOptions(Options):
     seed: int = option(0, "the source of all randomness", ge=0, lt=2**32)
-    rounds: int = option(12, "rounds to run", ge=1, le=1_000_000)
+    rounds: int = option(12, "rounds to run; 0 scores the starting model", ge=0, le=1_000_000)
 
 
 class ModelChoice(Options):
@@ -79,7 +79,7 @@ class ComputeOptions(Options):
 class EvalOptions(Options):
     every: int = option(1, "rounds between evaluations; the last is always evaluated", ge=1)
     metric: Metric | None = option(
-        None, "the score; unset: accuracy, dice, auroc or mae, by the task"
+        None, "the score; unset: accuracy, dice, auroc, mae or perplexity, by the task"
     )
     also: tuple[Metric, ...] = option((), "more scores, under keys such as auroc_honest_mean")
     ranked_average: bool = option(False, "at the end, score the mean of the best n clients")

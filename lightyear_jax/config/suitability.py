@@ -29,6 +29,7 @@ _CHOICES = {
     ),
     Task.MULTILABEL: _Choices(("auroc", "accuracy", "f1"), _ENTROPIES),
     Task.REGRESSION: _Choices(("mae", "rmse", "r2"), ("squared", "absolute", "huber")),
+    Task.NEXT_TOKEN: _Choices(("perplexity", "accuracy"), _ENTROPIES),
 }
 
 
@@ -38,7 +39,11 @@ def settled(config: Config, dataset: Dataset) -> dict[str, Any]:
     if "train.loss" not in config.given and train.loss not in choices.losses:
         train = train.replace(loss=choices.losses[0])
     scores = config.eval.replace(metric=config.eval.metric or choices.metrics[0])
-    return {"train": train, "eval": scores, "attack": _timed(config, _aimed(config, dataset))}
+    model = config.model
+    if dataset.task is Task.NEXT_TOKEN and model.name == "lstm":
+        model = Choice(model.head, model.options | {"every_position": True}, model.part)
+    attack = _timed(config, _aimed(config, dataset))
+    return {"train": train, "eval": scores, "model": model, "attack": attack}
 
 
 def check(config: Config, dataset: Dataset) -> None:
@@ -62,7 +67,7 @@ def _timed(config: Config, attack: Choice[Any, Any]) -> Choice[Any, Any]:
     """A built-in attack turns halfway through its rounds, and strikes in the last."""
     if attack.name not in ATTACKS:
         return attack
-    last = min(attack.head.stop or config.run.rounds, config.run.rounds)
+    last = min(attack.head.stop or config.run.rounds, config.run.rounds) or 1
     rounds = {"turn": (attack.head.start + last) // 2, "strike": last}
     unset = {
         k: v for k, v in rounds.items() if k in attack.options and f"attack.{k}" not in config.given

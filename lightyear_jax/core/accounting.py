@@ -12,6 +12,8 @@ LEAST_NOISE, MOST_NOISE = 0.01, 1e6
 @functools.lru_cache(maxsize=96)
 def epsilon_of(noise: float, rate: float, rounds: int, delta: float) -> float:
     """For adding or removing one client, which joins each round with the chance `rate`."""
+    if not rounds:
+        return 0.0
     import dp_accounting as dp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # it reports each order that it skips

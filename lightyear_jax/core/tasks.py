@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-ERRORS = ("mae", "rmse")
+ERRORS = ("mae", "rmse", "perplexity")
 """The metrics of which less is better."""
 QUANTITIES = (*ERRORS, "r2")
 """The metrics that are no share of anything."""
@@ -14,18 +14,20 @@ class Task(StrEnum):
     SEGMENTATION = "segmentation"
     MULTILABEL = "multilabel"
     REGRESSION = "regression"
+    NEXT_TOKEN = "next_token"
 
     @classmethod
     def of(cls, y: Any) -> "Task":
-        """From [n] class indices, [n, *pixels] masks, [n, labels] flags or [n, targets] floats."""
+        """From [n] classes, [n, *pixels] masks, or [n, k] flags, floats or next tokens."""
         if y.ndim == 2:
-            return cls.MULTILABEL if y.dtype == bool else cls.REGRESSION
+            kinds = {"b": cls.MULTILABEL, "i": cls.NEXT_TOKEN}
+            return kinds.get(y.dtype.kind, cls.REGRESSION)
         return cls.CLASSIFICATION if y.ndim == 1 else cls.SEGMENTATION
 
     @property
     def picks_one_class(self) -> bool:
         """Whether the outputs compete in a softmax."""
-        return self in (Task.CLASSIFICATION, Task.SEGMENTATION)
+        return self in (Task.CLASSIFICATION, Task.SEGMENTATION, Task.NEXT_TOKEN)
 
     @property
     def labels(self) -> str:
@@ -35,4 +37,5 @@ class Task(StrEnum):
             Task.SEGMENTATION: "masks",
             Task.MULTILABEL: "several labels a sample",
             Task.REGRESSION: "regression targets",
+            Task.NEXT_TOKEN: "a next token at each position",
         }[self]

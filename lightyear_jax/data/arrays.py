@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.data import scales, targets
+from lightyear_jax.data import next_tokens, scales, targets
 from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.masks import classes as masks
 from lightyear_jax.data.options import DataOptions
@@ -21,6 +21,8 @@ def dataset_of(
             f"data.features lists several arrays of {table.origin}. Stack them as one."
         )
     x, y = table.columns[used.input[0]], table.columns[used.label[0]]
+    if not used.label[1:] and next_tokens.are_meant(x, y, options):
+        return next_tokens.dataset_of(x, y, options, table.origin)
     if "vocabulary" in table.coding:
         return Dataset(x, *targets.of_table(table, used.label, options), coding=dict(table.coding))
     has_masks = isinstance(y, np.ndarray) and y.ndim > 2

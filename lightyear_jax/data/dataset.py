@@ -123,7 +123,7 @@ class Dataset:
 
     @cached_property
     def strata(self) -> Rows:
-        """What partitions skew by: the (rarest) label, or a quartile of foreground or target."""
+        """What partitions skew by: the (rarest) label, or a quartile of a row's labels."""
         y = self.y
         if self.task is Task.CLASSIFICATION:
             return y
@@ -131,6 +131,8 @@ class Dataset:
             rarest_first = np.argsort(y.sum(0), kind="stable")
             return np.where(y.any(1), 1 + rarest_first[y[:, rarest_first].argmax(1)], 0)
         amount = y[:, 0]
+        if self.task is Task.NEXT_TOKEN:
+            amount = np.mean(y, axis=1, where=y < len(self.classes))
         if self.segmentation:
             amount = np.count_nonzero(((y > 0) & (y != IGNORED)).reshape(len(y), -1), axis=1)
         return np.searchsorted(np.quantile(amount, [0.25, 0.5, 0.75]), amount)

@@ -48,14 +48,14 @@ class DataOptions(Options):
         None, "the labels, or the masks' values or colours, in order; others go to the nearest"
     )
     ignore: tuple[float | str, ...] | None = option(
-        None, "mask values or colours that no loss or score counts"
+        None, "mask values, colours or tokens that no loss or score counts"
     )
     axes: Literal["hwc", "chw", "dhw"] | None = option(
         None, "arrays have their channels last, or first, or are volumes; unset: by their shape"
     )
-    task: Literal["classification", "multilabel", "regression", "segmentation"] | None = option(
-        None, "what the labels mean; unset: by their shape and values"
-    )
+    task: (
+        Literal["classification", "multilabel", "regression", "segmentation", "next_token"] | None
+    ) = option(None, "what the labels mean; unset: by their shape and values")
     tokens: bool | None = option(
         None, "rows of whole numbers reach the model as integers; unset: if it looks them up"
     )

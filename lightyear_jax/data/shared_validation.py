@@ -68,7 +68,9 @@ def _translated(external: Dataset, dataset: Dataset, options: DataOptions) -> tu
     if dataset.inputs != "tokens":
         external = conform_dataset(external, dataset.x.shape[1:-1], dataset.x.shape[-1])
     rows = np.flatnonzero(external.subset != Subset.TEST)
-    if dataset.task.picks_one_class:
+    if dataset.task is Task.NEXT_TOKEN:
+        y = external.y[rows]
+    elif dataset.task.picks_one_class:
         y = _codes(external, dataset, options)[external.y[rows]]
         kept = (y >= 0).reshape(len(y), -1).all(axis=1)
         rows, y = rows[kept], y[kept]

@@ -43,6 +43,10 @@ def load(source: str | Mapping[str, Any] | tuple[Any, Any], options: DataOptions
             f"data.task = {options.task}, but the data has {dataset.task.labels}. Unset it."
         )
     _warn_of_ignored(dataset, options)
+    if options.classes and dataset.task is Task.NEXT_TOKEN:
+        raise InputError(
+            "Tokens are their own classes. Unset data.classes, or set model.vocab_size."
+        )
     if options.classes and not dataset.segmentation:
         dataset = labels.in_order(dataset, options.classes)
     if len(dataset.classes) < 2 and dataset.task is not Task.REGRESSION:
@@ -124,7 +128,7 @@ def _warn_of_ignored(dataset: Dataset, options: DataOptions) -> None:
         "spacing": ("volumes with a spacing", "spacing" in dataset.coding),
         "levels": ("folders of images", dataset.files is not None),
         "mask_threshold": ("masks", dataset.segmentation),
-        "ignore": ("masks", dataset.segmentation),
+        "ignore": ("masks or next tokens", dataset.segmentation or "padding" in dataset.coding),
     }
     for key, (need, is_met) in needs.items():
         if getattr(options, key) not in (None, "none") and not is_met:

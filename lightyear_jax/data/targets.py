@@ -67,7 +67,8 @@ def _of_numbers(y: Rows, options: DataOptions, table: Table) -> Targets:
     if not np.isin(y, (0, 1)).all():
         raise InputError(
             f"{origin} has labels of shape {y.shape} that are not all 0 or 1. Give one class a "
-            "row, or flags; or, for quantities, set data.task = regression."
+            "row, or flags. Or set data.task: to regression for quantities, or to next_token if "
+            "each is the token to predict at its position."
         )
     return _flags(y.astype(bool), names, options, origin)
 

@@ -93,7 +93,8 @@ def agreement_with(
     >>> round(float(jax.jit(agreement_with(model, own, samples, 16, None, "logits"))(own)), 4)
     1.0
     """
-    samples = samples.head(-(-rows // (PIXELS if Task.of(samples.y) is Task.SEGMENTATION else 1)))
+    has_positions = Task.of(samples.y) in (Task.SEGMENTATION, Task.NEXT_TOKEN)
+    samples = samples.head(-(-rows // (PIXELS if has_positions else 1)))
     if layer is None:  # another may lie within a frozen body
         model, samples = model.past_body(samples)
     x, chunk = samples.standardised(samples.x), samples.chunk if samples.lockstep else None

@@ -100,14 +100,17 @@ def check_output(model: Model, classes: int, task: Task) -> None:
             raise InputError("The model has no parameters to train. Choose another model.name.")
         output = jax.eval_shape(model.forward, model.shapes, model.example, None)[0]
     pixels = model.input_shape[:-1] if task is Task.SEGMENTATION else ()
-    wanted = (1, *pixels, classes)
     found = getattr(output, "shape", type(output).__name__)
+    if task is Task.NEXT_TOKEN:  # a vocabulary may have tokens that the data lacks
+        pixels, classes = model.input_shape, max([classes, *getattr(output, "shape", ())[2:]])
+    wanted = (1, *pixels, classes)
     is_sigmoid = task.picks_one_class and (classes, found) == (2, (1, *pixels, 1))
     if found != wanted and not is_sigmoid:
-        example = "unet" if pixels else "lstm" if model.takes_tokens else "cnn"
+        example = "lstm" if model.takes_tokens else "unet" if pixels else "cnn"
         raise InputError(
-            f"The data has {task.labels}, so one image must give logits of shape {wanted}, but the "
-            f"model gives {found}. Choose a model for this task, such as model.name = {example}."
+            f"The data has {task.labels}, so one sample must give logits of shape {wanted}, but "
+            f"the model gives {found}. Choose a model for this task, such as model.name = "
+            f"{example}."
         )
 
 

@@ -13,13 +13,18 @@ from jax import Array
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.tasks import QUANTITIES, Task
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.host import plugins
 from lightyear_jax.host.plugins import Own
 from lightyear_jax.training import formulas
 from lightyear_jax.training.losses import outputs_for, per_sample
 
-Metric = Literal["accuracy", "dice", "balanced_accuracy", "auroc", "f1", "mae", "rmse", "r2"] | Own
+Metric = (
+    Literal[
+        "accuracy", "dice", "balanced_accuracy", "auroc", "f1", "mae", "rmse", "r2", "perplexity"
+    ]
+    | Own
+)
 Predict = Callable[[Array], Array]
 """Standardised images -> logits."""
 
@@ -107,10 +112,28 @@ def _counted(logits: Array, y: Array) -> Array:
 def _accuracy(logits: Array, y: Array) -> Array:
     if Task.of(y) is Task.MULTILABEL:
         return ((logits > 0) == y).mean(1)
+    if Task.of(y) is Task.NEXT_TOKEN:
+        return token_sums(logits, y)[:, 1:]
     return (logits.argmax(-1) == y).reshape(len(y), -1).sum(1) / _counted(logits, y).sum(1)
 
 
+def token_sums(logits: Array, y: Array) -> Array:
+    """[rows, 3]: each row's sum of −log p, and its counts of right tokens and of all tokens."""
+    counted = _counted(logits, y)
+    log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.where(counted, y, 0)[..., None], -1)
+    facts = jnp.stack([-log_p[..., 0], logits.argmax(-1) == y, counted], -1)
+    return jnp.where(counted[..., None], facts, 0).sum(1)
+
+
+def _of_tokens(sums: Array, samples: Samples) -> Array:
+    """The first sum over the last, so that each token counts alike, and not each row."""
+    total = samples.total(sums)
+    return total[0] / total[-1]
+
+
 def _mean(values: Array, samples: Samples) -> Array:
+    if values.ndim > 1:
+        return _of_tokens(values, samples)
     scored = ~jnp.isnan(values)
     return samples.total(jnp.where(scored, values, 0)) / samples.total(scored)
 
@@ -165,5 +188,6 @@ _METRICS: dict[str, tuple[Callable[..., Any], Callable[..., Array]]] = {
     "balanced_accuracy": (_counts_by_class, _mean_recall),
     "auroc": (_log_odds, _auroc),
     "f1": (_counts_by_class, _mean_f1),
-    **{name: (jnp.subtract, partial(_of_errors, name)) for name in QUANTITIES},
+    **{name: (jnp.subtract, partial(_of_errors, name)) for name in ("mae", "rmse", "r2")},
+    "perplexity": (token_sums, lambda sums, samples: jnp.exp(_of_tokens(sums, samples))),
 }

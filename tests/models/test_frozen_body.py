@@ -219,7 +219,7 @@ def test_a_sweep_computes_each_images_features_once(tmp_path):
         return real(self, x, rows)
 
     with mock.patch.object(body, "_computed", counted):
-        assert sweep(grid.expand(tmp_path / "sweep.toml", {}), tmp_path / "out") == 0
+        assert sweep(grid.Plan.of(tmp_path / "sweep.toml", {}), tmp_path / "out", (0, 1)) == 0
     assert sum(asked[1:]) == 1300  # after one trial of the body
 
 

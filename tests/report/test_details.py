@@ -142,7 +142,7 @@ def sweep(tmp_path_factory):
         tomli_w.dumps(config | {"grid": {"seed": [0, 1, 2]}, "variants": variants})
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightyear_jax.report.figures.Figures.write", lambda *_: [])
+        patch.setattr("lightyear_jax.reporting.figures.Figures.write", lambda *_: [])
         assert cli.main(["sweep", str(root / "s.toml"), "--out", str(root / "out")]) == 0
     return root / "out"
 

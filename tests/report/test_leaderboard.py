@@ -41,7 +41,7 @@ def folder(tmp_path):
 
 
 def test_worst_cases_and_heat_map(lightyear, folder, figures, monkeypatch):
-    monkeypatch.setattr("lightyear_jax.report.figures._NAMES", ["leaderboard"])
+    monkeypatch.setattr("lightyear_jax.reporting.figures._NAMES", ["leaderboard"])
     assert lightyear("report", folder)[0] == 0
     wanted = [
         "| slow | 65.0 ± 0.0 (2) | noise (1 of 4 attacks lack runs) | 35.0 ± 0.0 (2) | backdoor |",

@@ -10,8 +10,8 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightyear_jax.report import formats, results
-from lightyear_jax.report.tables import Table
+from lightyear_jax.reporting import formats, results
+from lightyear_jax.reporting.tables import Table
 from tests.helpers import read_table
 
 NAME = "=50% of a_b & <c> | $d$"

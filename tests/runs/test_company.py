@@ -32,10 +32,10 @@ def sizes(monkeypatch):
 @pytest.fixture
 def swept(tiny_file, tmp_path):
     def make(settings, name="out", failures=0):
-        cells = grid.expand(
+        plan = grid.Plan.of(
             tiny_file, dotted.parse_overrides(f"{k}={json.dumps(v)}" for k, v in settings.items())
         )
-        assert sweep.sweep(cells, tmp_path / name) == failures
+        assert sweep.sweep(plan, tmp_path / name, (0, 1)) == failures
         return sorted((tmp_path / name / "runs").iterdir())
 
     return make

@@ -8,7 +8,7 @@ import pytest
 from lightyear_jax import build, load
 from lightyear_jax.config import dotted, grid
 from lightyear_jax.host import machine
-from lightyear_jax.report import results
+from lightyear_jax.reporting import results
 from lightyear_jax.runs.placing import compiled
 from tests.helpers import TINY, finish, small_images, start, traced_once
 
@@ -51,13 +51,13 @@ def test_precedence_is_base_variant_grid_command_line(sweep_file):
     path = sweep_file(
         "[grid]\nseed = [4]\n'train.lr' = [0.3]\n[variants.a]\nrounds = 7\nseed = 1\n"
     )
-    (cell,) = grid.expand(path, {"train.lr": 0.9})
+    (cell,) = grid.Plan.of(path, {"train.lr": 0.9}).cells()
     assert (cell.config.run.rounds, cell.config.run.seed, cell.config.train.lr) == (7, 4, 0.9)
 
 
 def test_a_quoted_key_on_the_command_line(sweep_file):
     overrides = dotted.parse_overrides(['grid."method.name"=["local", "fedavg"]'])
-    cells = grid.expand(sweep_file("[grid]\n'method.name' = ['krum']"), overrides)
+    cells = grid.Plan.of(sweep_file("[grid]\n'method.name' = ['krum']"), overrides).cells()
     assert [cell.config.method.name for cell in cells] == ["local", "fedavg"]
 
 

@@ -53,9 +53,13 @@ def read(source: Path, options: DataOptions, to_label: bool = False) -> Table:
     if len(names) == 1 and not given and "label" not in map(vocabulary.named, values):
         values["label"], names = values.pop(min(names)), {"label": names[min(names)]}
     columns: dict[str, Any] = {}
+    text = next((values[header] for header in _TOKENS if header in values), None)
     for header, cells in values.items():
         is_label = bare(header) in given if given else vocabulary.named(header) == "label"
-        columns |= _typed(header, cells, header in names, is_label, places)
+        if is_label and text and header not in names and _are_as_long(cells, text):
+            columns[header] = _in_front(cells, -1)
+        else:
+            columns |= _typed(header, cells, header in names, is_label, places)
     if len(set(splits)) > 1 and "split" not in columns:
         columns["split"] = splits
     coding = next((tokens.vocabulary_of(columns[h]) for h in _TOKENS if h in columns), {})
@@ -140,7 +144,18 @@ def _tokens(rows: list[Any], origin: str) -> Rows:
     rows = [row if isinstance(row, list) else [None] for row in rows]
     length = max(map(len, rows))
     machine.require_ram(20 * len(rows) * length, f"Padding {origin}", "Cut long rows.")
-    x = np.array([[0] * (length - len(row)) + row for row in rows])
+    x = _in_front(rows, 0)
     if not (length and tokens.are_valid(x, tokens.MOST)):
         raise InputError(f"{origin} must hold lists of whole numbers from 0. Mend it.")
     return x.astype(np.int32)
+
+
+def _are_as_long(cells: list[Any], rows: list[Any]) -> bool:
+    """Whether there is a label for each token."""
+    pairs = zip(cells, rows, strict=True)
+    return all(isinstance(a, list) and isinstance(b, list) and len(a) == len(b) for a, b in pairs)
+
+
+def _in_front(rows: list[list[Any]], filler: int) -> Rows:
+    length = max(map(len, rows))
+    return np.array([[filler] * (length - len(row)) + row for row in rows])

@@ -57,10 +57,13 @@ class LSTM(nn.Module):
     embedding: int = option(8, "numbers that stand for a token", ge=1)
     hidden: int = option(256, "width of each LSTM", ge=1)
     depth: int = option(2, "how many LSTMs are stacked", ge=1, le=16)
+    every_position: bool | None = option(None, "a head at each position; next tokens set it")
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         x = nn.Embed(self.vocab_size, self.embedding)(tokens)
         for _ in range(self.depth):
             x = nn.RNN(nn.OptimizedLSTMCell(self.hidden))(x)
+        if self.every_position:
+            return nn.Dense(self.vocab_size, name="head")(x)
         return nn.Dense(self.num_classes, name="head")(x[:, -1])

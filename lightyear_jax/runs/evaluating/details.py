@@ -19,6 +19,7 @@ from lightyear_jax.runs.evaluating.scorecard import Answers, Scorecard
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.preparing.experiment import Experiment
 from lightyear_jax.runs.storing.folder import Record
+from lightyear_jax.training import metrics
 from lightyear_jax.training.losses import outputs_for
 
 _MOST_ROWS = 20_000
@@ -31,9 +32,10 @@ def are_wanted(experiment: Experiment) -> bool:
     if (asked := experiment.config.eval.details) is not None:
         return asked
     dataset, clients = experiment.loaded.dataset, experiment.method.clients
-    each = dataset.y[0].size if dataset.segmentation else 4 * len(dataset.classes)
+    classes = 1 if dataset.task is Task.NEXT_TOKEN else len(dataset.classes)
+    each = dataset.y[0].size if dataset.segmentation else 4 * classes
     rows = clients * experiment.arrays.capacities[Subset.TEST] + len(dataset.global_test)
-    return clients * len(dataset.classes) <= _MOST_ROWS and rows * each <= _MOST_BYTES
+    return clients * classes <= _MOST_ROWS and rows * each <= _MOST_BYTES
 
 
 def of(
@@ -87,11 +89,13 @@ def _outputs(
 
 
 def _answered(predict: Callable[[Array], Array], samples: Samples) -> Array:
-    """A class a pixel, or else the logits, or the quantities."""
+    """A class a pixel, sums over tokens, or else the logits, or the quantities."""
 
     def of_batch(x: Array, y: Array) -> Array:
         if Task.of(y) is Task.SEGMENTATION:
             return predict(x).argmax(-1).astype(jnp.uint8)
+        if Task.of(y) is Task.NEXT_TOKEN:
+            return metrics.token_sums(predict(x), y)
         return samples.in_own_units(outputs_for(predict(x), y))
 
     return jnp.asarray(samples.map(of_batch))

@@ -44,7 +44,10 @@ class Scorecard:
     def confusion(self) -> list[list[int]] | None:
         """[true, predicted] counts of samples or pixels."""
         classes = len(self.dataset.classes)
-        if not self.dataset.task.picks_one_class or classes > MAX_MASK_CLASSES:
+        if (
+            self.dataset.task not in (Task.CLASSIFICATION, Task.SEGMENTATION)
+            or classes > MAX_MASK_CLASSES
+        ):
             return None
         total = np.zeros(classes**2, int)
         blocks = min(len(self.truth), 1 + self.truth.size // 2**22)
@@ -106,6 +109,10 @@ class Scorecard:
         )
 
     def _scores(self, members: Rows) -> list[Record]:
+        if self.dataset.task is Task.NEXT_TOKEN:  # a vocabulary is too long to list
+            loss, right, count = self.answers.outputs[members].sum(0, dtype=float)
+            counts = {"class": None, "samples": len(members), "true": int(count)}
+            return [counts | {"accuracy": right / count, "perplexity": np.exp(loss / count)}]
         is_regression = self.dataset.task is Task.REGRESSION
         overall, by_class = (self._errors if is_regression else self._agreement)(members)
         means = {
@@ -137,7 +144,9 @@ class Scorecard:
                 formulas.by_class(self._pixel_counts[members])["f1"]
             )
             overall["dice"] = formulas.known_mean(self.dice[members])
-        elif task is Task.MULTILABEL:
+        else:
+            del found["iou"]
+        if task is Task.MULTILABEL:
             pairs = zip(self.truth[members].T, self.answers.outputs[members].T, strict=True)
             found["auroc"] = np.array([formulas.auroc(on, ~on, scores) for on, scores in pairs])
             overall["accuracy"] = np.mean(self.truth[members] == self.given[members])

@@ -49,7 +49,8 @@ class Labeller:
         samples = self._samples(inputs)
         has_rows = any(sample.row is not None for sample in samples)
         rows = [
-            {"path": str(one.path), **({"row": one.row} if has_rows else {})} | self._answer(output)
+            {"path": str(one.path), **({"row": one.row} if has_rows else {})}
+            | self._answer(output, one)
             for one, output in zip(samples, self._outputs(samples), strict=True)
         ]
         if out:
@@ -126,10 +127,15 @@ class Labeller:
                 raise InputError("The model's outputs are not finite. Choose another --client.")
             yield record.joined(own, one.image) if one.image else first
 
-    def _answer(self, outputs: Rows) -> Record:
+    def _answer(self, outputs: Rows, sample: _Sample) -> Record:
         classes, task = self.result.classes, self.result._task
         if task is Task.REGRESSION:
             return {f"predicted_{n}": _rounded(v) for n, v in zip(classes, outputs, strict=True)}
+        if task is Task.NEXT_TOKEN:  # after the row's last token that is no padding
+            padding = self.result._preprocessing.coding["padding"]
+            last = np.flatnonzero(~np.isin(np.asarray(sample.values), padding)).max(initial=0)
+            odds = softmax(outputs[last].astype(float))
+            return {"next_token": int(odds.argmax()), "probability": _rounded(odds.max())}
         chosen = np.flatnonzero(outputs > 0) if task is Task.MULTILABEL else [outputs.argmax()]
         chances = (expit if task is Task.MULTILABEL else softmax)(outputs.astype(float))
         prefix = "p_" if {"path", "row", "label"} & set(classes) else ""

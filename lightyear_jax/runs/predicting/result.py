@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,12 @@ from lightyear_jax.models.adapter import Model
 from lightyear_jax.models.catalogue import MODELS
 from lightyear_jax.models.weights import exported
 from lightyear_jax.runs.evaluating.evaluation import UNCOVERED
+from lightyear_jax.runs.predicting import frames, showing
 from lightyear_jax.runs.storing import checkpoints, upgrades
 from lightyear_jax.runs.storing.folder import Record, RunFolder, client_names
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Weights = tuple[Variables, Variables, Variables]
 """The variables that clients have in common, a stack of their own, and the global model."""
@@ -41,12 +45,43 @@ class Result:
     Attributes:
       summary: the content of `summary.json`.
       metrics: the lines of `metrics.jsonl`.
+      config: the tables of `config.toml`, with every key that had an effect. `run` takes it.
     """
 
     summary: Record
     metrics: list[Record] = field(repr=False)
+    config: Record = field(repr=False)
     _description: Record = field(repr=False)
     _open: Callable[[], tuple[Model, Weights]] = field(repr=False)
+    _diagnostics: Callable[[], list[Record]] = field(repr=False, default=list)
+    _details: Callable[[], Record | None] = field(repr=False, default=dict)
+
+    def _repr_html_(self) -> str | None:
+        if "metric" not in self.summary:  # an exported model has no scores
+            return None
+        method = self._description["identity"]["method.name"].partition(" in file ")[0]
+        return showing.as_html(self.summary, method, client_names(self._description))
+
+    @cached_property
+    def diagnostics(self) -> "DataFrame":
+        """What each round recorded, in a row for each round and each client that was asked.
+
+        A peer's `accepted` is a list of client ids, and its `scores` a mapping from them.
+        """
+        lines = [line for line in self._diagnostics() if line["round"] <= len(self.metrics)]
+        clients, sites = len(self.summary["per_client"]), client_names(self._description)
+        return frames.of_diagnostics(lines, clients, sites)
+
+    @cached_property
+    def details(self) -> "DataFrame":
+        """The last round's test scores by client, site and class, as in a report's `scores.csv`."""
+        found = self._details()
+        if not found or found["round"] != self.summary["round"]:
+            raise InputError(
+                "This result has no details. A run that does not diverge stores them under "
+                "eval.details = true: delete its summary.json, and run it again with that."
+            )
+        return frames.of_details(found["scores"])
 
     @cached_property
     def _opened(self) -> tuple[Model, Weights]:
@@ -88,7 +123,7 @@ class Result:
         return np.stack(list(self._watched(self._preprocessing.of_arrays(images))))
 
     def predict(self, images: ArrayLike | Sequence[Any], client: int | str | None = None) -> Rows:
-        """[images, classes] logits, or logits a pixel, of a client's model or of the global one.
+        """[images, classes] logits, or each pixel's or token's, of a client's or the global model.
 
         `images` are raw pixels: a batch, one image, or a list of arrays or Pillow images of any
         sizes. They are resized, brought to the training data's scale and standardised here.
@@ -182,7 +217,8 @@ def load(out: str | os.PathLike[str], *, model: Any = None) -> Result:
             )
         return network, _read_weights(path, network, len(summary["per_client"]))
 
-    return Result(summary, metrics, description, open_weights)
+    records = (lambda: folder.diagnostics, lambda: folder.details)
+    return Result(summary, metrics, folder.config or {}, description, open_weights, *records)
 
 
 def _of_export(file: Path, passed: Any) -> Result:
@@ -205,7 +241,7 @@ def _of_export(file: Path, passed: Any) -> Result:
         variables, _ = exported.read(file, network, about["classes"], about["classes"])
         return network, (variables, {}, variables)
 
-    return Result({"per_client": [], "null_reasons": {}}, [], about, open_weights)
+    return Result({"per_client": [], "null_reasons": {}}, [], {"model": table}, about, open_weights)
 
 
 def _check_code(name: str, passed: Any, description: Record) -> None:

@@ -147,9 +147,11 @@ def _prepare(loaded: LoadedConfig, begun: Record) -> Experiment:
     assignment = splits.assign(dataset, config.data, seed, apart)
     graph = None
     if config.needs.links == "graph":
-        graph = topology.draw(config.topology, clients, config.run.rounds, seed)
+        graph = topology.draw(config.topology, clients, max(1, config.run.rounds), seed)
     base = create_model(config, dataset)
     catalogue.check_output(base, len(dataset.classes), dataset.task)
+    if dataset.coding.get("is_causal") and config.model.name not in catalogue.MODELS:
+        trials.of_causality(base, dataset.coding["vocabulary"])
     model = _divided(config, base, fixes_norms="statistics" not in outdated)
     capacities = capacity.capacities(dataset, assignment, config.data)
     sizes = assignment.sizes[Subset.TRAIN].astype(int)

@@ -76,7 +76,7 @@ def check(config: Config, dataset: Dataset, assignment: Assignment) -> None:
         kinds, holders = np.unique(np.concatenate([*map(kinds_in, hands)]), return_counts=True)
         return np.setdiff1d(kinds[holders == 1], kinds_in(public))
 
-    if not options.classes and dataset.task is not Task.REGRESSION:
+    if not options.classes and dataset.task not in (Task.REGRESSION, Task.NEXT_TOKEN):
         for code in lone(lambda rows: _classes_in(dataset, rows)):
             raise InputError(
                 f"One client alone has the class {dataset.classes[code]}, so the model's outputs "
@@ -91,7 +91,10 @@ def check(config: Config, dataset: Dataset, assignment: Assignment) -> None:
                     f"{_UNCOVERED}. Merge it with another category, or give the column as numbers."
                 )
     if dataset.inputs == "tokens":
-        for token in lone(lambda rows: np.unique(dataset.x[rows])):
+        held = dataset.x
+        if dataset.task is Task.NEXT_TOKEN:
+            held = np.hstack([held, np.where(dataset.y < len(dataset.classes), dataset.y, held)])
+        for token in lone(lambda rows: np.unique(held[rows])):
             _check_token(config, dataset, int(token))
 
 

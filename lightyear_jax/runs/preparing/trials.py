@@ -1,13 +1,14 @@
-"""Tracing a user's functions on shapes alone, so that a wrong one is refused before round 1."""
+"""Trying a user's functions out, mostly on shapes alone, so that a wrong one is refused early."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from lightyear_jax.compute.samples import Samples
 from lightyear_jax.config.sections import EvalOptions
@@ -81,6 +82,25 @@ def of_stage(stage: Stage, model: Model, labels: Rows) -> None:
         poisoned = _traced("attack", name, poison, x, y)
         with refusing(f"{name}.poison must return (x, y), shaped as they came."):
             chex.assert_trees_all_equal_shapes(jax.tree.leaves(poisoned), [x, y])
+
+
+@lru_cache(maxsize=8)  # a sweep's runs share their model
+def of_causality(model: Model, vocabulary: int) -> None:
+    """A model that sees the token which it is to predict would score a perplexity near 1."""
+    row = np.arange(*model.input_shape) % vocabulary
+    half = len(row) // 2
+    other = np.r_[row[:half], (row[half:] + 1) % vocabulary]
+
+    @jax.jit
+    def first_logits(x: jax.Array) -> jax.Array:
+        return model.forward(model.init(jax.random.key(0)), x, None)[0][:, :half]
+
+    one, two = np.asarray(first_logits(np.stack([row, other]).astype(np.int32)), float)
+    if np.abs(one - two).max() > 1e-4 * np.abs(one).max():
+        raise InputError(
+            "The model's logits at a position depend on later tokens, which it is to predict. "
+            "Give its attention a causal mask, such as flax.linen.make_causal_mask."
+        )
 
 
 def _batch_like(labels: Rows, rows: int) -> jax.ShapeDtypeStruct:

@@ -35,6 +35,9 @@ def room(experiment: Experiment) -> int:
 def finish(runs: Sequence[Run], watch: Watcher) -> None:
     """Take runs of one program to their ends. A stop signal saves them all."""
     with stopping.deferred_signals(any(run.checkpoints for run in runs)) as signals:
+        for run in runs:
+            if not run.config.run.rounds:
+                run.save()
         while runs:
             company = _Company(runs)
             while not any(run.is_over for run in runs):

@@ -10,6 +10,7 @@ import tomli_w
 
 from lightyear_jax import __version__
 from lightyear_jax.config import dotted
+from lightyear_jax.core import trees
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.core.tasks import Task
 from lightyear_jax.methods import Info
@@ -18,6 +19,7 @@ from lightyear_jax.runs.preparing.experiment import Experiment
 from lightyear_jax.runs.storing.folder import Record
 
 _MOST_CLASS_MIXES = 100_000
+_MOST_SIZES = 100
 _CHOICES = ("neighbours", "accepted", "scores")
 
 
@@ -28,6 +30,15 @@ def as_toml(flat: dotted.DottedKeys) -> str:
         raise InputError(
             f"The config cannot be stored ({error}). Give plain values only."
         ) from None
+
+
+def as_tables(flat: dotted.DottedKeys) -> Record:
+    """As `config.toml` would be read, whether or not its values can be stored."""
+
+    def plain(value: object) -> object:
+        return list(map(plain, value)) if type(value) is tuple else value
+
+    return dotted.nest({key: plain(value) for key, value in flat.items()})
 
 
 def description(experiment: Experiment) -> Record:
@@ -49,9 +60,27 @@ def description(experiment: Experiment) -> Record:
         "mean": mean.tolist(),
         "std": std.tolist(),
         "class_mix": mixes,
+        "sizes": _sizes(experiment),
         "task": dataset.task,
         "coding": dataset.coding,
         "target_scale": None if scale is None else scale.tolist(),
+    }
+
+
+def _sizes(experiment: Experiment) -> Record:
+    """What a report says of the data and the model."""
+    dataset, sizes = experiment.loaded.dataset, experiment.arrays.assignment.sizes
+    model = experiment.method.trainer.model
+    return {
+        "splits": sizes.sum(1).tolist(),
+        "by_client": sizes.T.tolist() if experiment.method.clients <= _MOST_SIZES else None,
+        "held_out": {
+            dataset.sites[site]: int(np.sum(dataset.site == site)) for site in dataset.held_out
+        },
+        "global_test": len(dataset.global_test),
+        "patients": len(dataset.patients),
+        "parameters": trees.count(model.whole.shapes["params"]),
+        "trained": trees.count(model.join(model.shapes)["params"]),
     }
 
 

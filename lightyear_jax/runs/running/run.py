@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 from lightyear_jax.core.errors import for_stored_run, refuse_new
+from lightyear_jax.data.dataset import Rows
 from lightyear_jax.methods import Info, State
 from lightyear_jax.methods.rounds.timing import SECONDS
 from lightyear_jax.runs.evaluating import details, evaluation
@@ -12,7 +14,8 @@ from lightyear_jax.runs.placing import devices, watchdog
 from lightyear_jax.runs.placing.compiled import Programs
 from lightyear_jax.runs.predicting.result import Result
 from lightyear_jax.runs.preparing.experiment import Experiment
-from lightyear_jax.runs.running import records, tuning
+from lightyear_jax.runs.running import callbacks, records, tuning
+from lightyear_jax.runs.running.callbacks import Callback
 from lightyear_jax.runs.storing.checkpoints import Checkpoints
 from lightyear_jax.runs.storing.folder import Record, RunFolder
 from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
@@ -24,7 +27,9 @@ _LEAST_SECONDS_BETWEEN_SAVES = 30
 
 
 class Run:
-    def __init__(self, experiment: Experiment, folder: RunFolder | None) -> None:
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder | None, callback: Callback | None = None
+    ) -> None:
         is_new = folder is None or folder.description is None
         chunk = tuning.fastest_chunk(experiment) if is_new else None
         experiment = experiment.with_chunk(chunk) if chunk else experiment
@@ -43,8 +48,10 @@ class Run:
         self.description = records.description(experiment) | ({"chunk": chunk} if chunk else {})
         self.last_seconds: float | None = None
         self._scores: Record = {}
+        self._callback, self._is_stopped = callback, False
+        self._infos: list[Info] = []  # of a run without a folder
         started = time.monotonic()
-        self.program = self.programs.compiled_step(self.state)
+        self.program = self.programs.compiled_step(self.state) if self.config.run.rounds else None
         self.compile_seconds = time.monotonic() - started
         if folder:
             self._check_length(folder)
@@ -52,28 +59,46 @@ class Run:
         if self.folder and self.checkpoints:
             text = records.as_toml(self.config.dotted_keys())
             self.folder.begin(self.description, text, self.saved_round)
-            self.checkpoints.discard_after(self.saved_round)
+            self.checkpoints.discard_after(self.saved_round or -1)
         self.next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
     def conclude(self) -> None:
         self.summary = self._summary(self._scores or self._evaluate())
-        if self.checkpoints and self.summary["status"] == "done":
-            self._store_details(has_global=self.summary["global"] is not None)
+        found = self.checkpoints and details.are_wanted(self.experiment) and self._details
+        if self.folder and found:  # all hosts compute them, and the leader writes
+            self.folder.write_details(*found)
         if self.folder:
             self.folder.finish(self.summary)
 
     def result(self) -> Result:
-        method = self.experiment.method
-        state, programs = self.state, self.programs
+        method, clients = self.experiment.method, self.config.data.clients
+        state, programs, infos = self.state, self.programs, self._infos
+        stored = self.checkpoints and RunFolder(self.checkpoints.folder.parent)
+
+        def diagnostics() -> list[Record]:
+            lines = (records.diagnostics(n, info, clients) for n, info in enumerate(infos, 1))
+            return stored.diagnostics if stored else list(lines)
+
         return Result(
             self.summary,
             self.metrics,
+            records.as_tables(self.config.dotted_keys()),
             self.description,
             lambda: (
                 method.trainer.model.whole,
                 (*method.model_parts(state), programs.global_model(state)),
             ),
+            diagnostics,
+            lambda: self._details and self._details[0],
         )
+
+    @cached_property
+    def _details(self) -> tuple[Record, dict[str, Rows] | None] | None:
+        if self.summary["status"] == "diverged":
+            return None
+        has_global = self.summary["global"] is not None
+        with self.watched():
+            return details.of(self.experiment, self.programs, self.state, has_global)
 
     def _restore(self, folder: RunFolder) -> State | None:
         axis = self.experiment.arrays.axis
@@ -101,7 +126,7 @@ class Run:
     @property
     def is_over(self) -> bool:
         diverged = bool(self.metrics and self.metrics[-1].get("diverged"))
-        return diverged or len(self.metrics) >= self.config.run.rounds
+        return diverged or self._is_stopped or len(self.metrics) >= self.config.run.rounds
 
     @property
     def rounds_to_pause(self) -> int:
@@ -124,8 +149,12 @@ class Run:
             self.metrics.append(line)
             if self.folder:
                 self.folder.append(line, records.diagnostics(round, info, config.data.clients))
+            elif not self.checkpoints:
+                self._infos.append(info)
             watch(line)
         self.last_seconds = max(seconds for _, seconds in results)
+        if self._callback and self._scores:  # an evaluation always ends a burst
+            self._is_stopped = callbacks.stops(self._callback, line, self.save)
 
     def _evaluate(self) -> Record:
         with self.watched():
@@ -135,13 +164,6 @@ class Run:
         """For work on the devices alone: a slow disk or a paused terminal is no deadlock."""
         is_split = devices.is_one_cpu() and self.experiment.arrays.axis.mesh.size > 1
         return watchdog.watching() if is_split else nullcontext()
-
-    def _store_details(self, has_global: bool) -> None:
-        if details.are_wanted(self.experiment):
-            with self.watched():
-                found = details.of(self.experiment, self.programs, self.state, has_global)
-            if self.folder:
-                self.folder.write_details(*found)
 
     def is_save_due(self) -> bool:
         if every := self.config.checkpoint.every:
@@ -167,9 +189,10 @@ class Run:
             spent = privacy.spent(len(self.metrics))
             if spent["epsilon"] is None:
                 reasons["epsilon"] = privacy.gap or "the noise is too small"
+        status = "done" if len(self.metrics) == self.config.run.rounds else "stopped"
         summary = {
             "format_version": FORMAT_VERSION,
-            "status": "diverged" if scores.get("diverged") else "done",
+            "status": "diverged" if scores.get("diverged") else status,
             "round": len(self.metrics),
             "metric": str(self.config.eval.metric),
             **{key: value for key, value in scores.items() if key != "diverged"},

@@ -11,7 +11,8 @@ from lightyear_jax.host.plugins import FROM_PYTHON
 from lightyear_jax.runs.placing import devices
 from lightyear_jax.runs.predicting.result import Result, load
 from lightyear_jax.runs.preparing.experiment import Experiment, prepare
-from lightyear_jax.runs.running import company, records
+from lightyear_jax.runs.running import callbacks, company, records
+from lightyear_jax.runs.running.callbacks import Callback
 from lightyear_jax.runs.running.run import Run, Watcher
 from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.folder import RunFolder
@@ -26,6 +27,7 @@ def run(
     method: Any = None,
     attack: Any = None,
     stages: Sequence[Any] | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Run one experiment, or resume it.
 
@@ -37,6 +39,8 @@ def run(
       method: a rule or a whole method, or a factory of one, in place of `method.name`.
       attack: an `Attack`, or a factory of one, in place of `attack.name`.
       stages: a list of `Stage`s, which act after the config's own.
+      callback: is called after each evaluation with that round's metrics. If it returns True, the
+        run is saved and ends there. If it raises, the run is saved first.
 
     Raises:
       InputError: if the config or the data is refused.
@@ -45,11 +49,12 @@ def run(
     >>> result.summary["status"], len(result.summary["per_client"])
     ('done', 2)
     """
+    callbacks.check(callback)
     parsed = parsing.load(
         config, model=model, data=data, method=method, attack=attack, stages=stages
     )
     devices.available(parsed.compute)  # hosts meet before one of them is slower to read
-    return execute(prepare_for(out, loading.load(parsed)), out)
+    return execute(prepare_for(out, loading.load(parsed)), out, callback=callback)
 
 
 def prepare_for(out: str | os.PathLike[str] | None, loaded: loading.LoadedConfig) -> Experiment:
@@ -64,17 +69,20 @@ def prepare_for(out: str | os.PathLike[str] | None, loaded: loading.LoadedConfig
 
 
 def execute(
-    experiment: Experiment, out: str | os.PathLike[str] | None, watch: Watcher = lambda line: None
+    experiment: Experiment,
+    out: str | os.PathLike[str] | None,
+    watch: Watcher = lambda line: None,
+    callback: Callback | None = None,
 ) -> Result:
     if out is None:
-        return _finished(Run(experiment, None), watch)
+        return _finished(Run(experiment, None, callback), watch)
     folder, config = RunFolder(out), experiment.config
     with holding(folder, experiment):
         if devices.largest(is_finished(folder, config)):
             if devices.is_leader() and folder.config is None:
                 folder.write_config(records.as_toml(config.dotted_keys()))
             return load(out, model=config.model.part if config.model.name == FROM_PYTHON else None)
-        return _finished(Run(experiment, folder), watch)
+        return _finished(Run(experiment, folder, callback), watch)
 
 
 @contextmanager

@@ -8,9 +8,12 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import tomli_w
+
 from lightyear_jax.config import loading
-from lightyear_jax.config.grid import Cell
+from lightyear_jax.config.grid import Cell, Plan
 from lightyear_jax.config.loading import LoadedConfig
+from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
 from lightyear_jax.host import files, progress
 from lightyear_jax.runs.placing import devices
@@ -18,6 +21,7 @@ from lightyear_jax.runs.running import company, runner
 from lightyear_jax.runs.running.run import Run, Watcher
 from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.folder import (
+    AS_RUN,
     DamagedError,
     Record,
     RunFolder,
@@ -56,14 +60,25 @@ def load_jobs(cells: list[Cell]) -> list[Job]:
     return jobs
 
 
-def sweep(cells: list[Cell], out: Path, shard: tuple[int, int] = (0, 1)) -> int:
+def shard_of(given: object) -> tuple[int, int]:
+    """From I/N, or from that pair."""
+    text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"{text} is no shard. Give I/N, with I from 0 to N − 1.")
+    return int(match[1]), int(match[2])
+
+
+def sweep(plan: Plan, out: Path, shard: tuple[int, int]) -> int:
     """Run this shard's unfinished cells, and return how many were refused or failed."""
+    cells = plan.cells()
     if any(cell.config.compute.coordinator for cell in cells):
         raise InputError("A sweep does not join a cluster. Spread it over hosts with --shard I/N.")
     if shard[1] > 1:
         devices.share_gpus()
     jobs = _in_stored_folders(load_jobs(cells), out / "runs")
     _write_manifest(jobs, out)
+    files.write_atomically(out / AS_RUN, tomli_w.dumps(plan.tables()))
     _drop_other_problems(jobs, out / "problems")
     # Cells that differ only in their rounds share a run, which the longest of them decides.
     ordered = {job.name or str(job.cell): job for job in jobs}
@@ -103,11 +118,15 @@ def _families(jobs: list[Job]) -> list[list[Job]]:
 
 
 def _name(loaded: LoadedConfig) -> str:
-    """A schedule over the total of rounds makes a shorter run no part of a longer one."""
     config = loaded.config
     method = re.sub(r"\W", "_", config.method.name.rpartition(":")[2])
-    length = f"-{config.run.rounds}rounds" * config.needs.total_rounds
+    length = f"-{config.run.rounds}rounds" * _stands_alone(config)
     return f"{method}-seed{config.run.seed}{length}-{loaded.digest[:12]}"
+
+
+def _stands_alone(config: Config) -> bool:
+    """Whether it is no part of a longer run: a schedule spans its rounds, or it has none."""
+    return config.needs.total_rounds or not config.run.rounds
 
 
 def _in_stored_folders(jobs: list[Job], runs: Path) -> list[Job]:
@@ -125,8 +144,10 @@ def _in_stored_folders(jobs: list[Job], runs: Path) -> list[Job]:
         for folder, description in stored.get(upgrades.family(job.loaded.identity), ()):
             loaded = upgrades.as_begun(job.loaded, description)
             is_same = loaded.identity == upgrades.identity_beside(description, loaded.identity)
-            is_as_long = (folder.config or {}).get("rounds") == config.run.rounds
-            if is_same and (is_as_long or not config.needs.total_rounds):
+            rounds = (folder.config or {}).get("rounds")
+            if is_same and (
+                rounds == config.run.rounds or not (_stands_alone(config) or rounds == 0)
+            ):
                 return replace(job, loaded=loaded, name=folder.path.name)
         return job
 

@@ -20,6 +20,8 @@ from lightyear_jax.runs.storing import upgrades
 from lightyear_jax.runs.storing.upgrades import FORMAT_VERSION
 
 Record = dict[str, Any]
+AS_RUN = "as_run.toml"
+"""In a sweep's folder: its file, with the overrides of its last command."""
 _LOGS = ("metrics.jsonl", "diagnostics.jsonl")
 _LOCK = ".lock"
 
@@ -69,7 +71,8 @@ class RunFolder:
     def details(self) -> Record | None:
         """The last round's scores by client, site and class, if they were stored."""
         try:
-            return read_versioned(self.path / "details.json")
+            stored = read_versioned(self.path / "details.json")
+            return stored and upgrades.of_details(stored)
         except DamagedError:
             warn(f"{self.path / 'details.json'} is damaged, and is left out.")
             return None
@@ -93,10 +96,15 @@ class RunFolder:
             return self.metrics
         return [upgrades.with_left_out(line, summary["attackers"]) for line in self.metrics]
 
+    @property
+    def faults(self) -> list[str]:
+        """What an earlier release got wrong in it."""
+        return [upgrades.OUTDATED[name] for name in (self.description or {}).get("outdated", ())]
+
     def warn_if_outdated(self) -> None:
-        for fault in (self.description or {}).get("outdated", ()):
+        for fault in self.faults:
             warn(
-                f"{self.path} was begun by an earlier release: {upgrades.OUTDATED[fault]}. "
+                f"{self.path} was begun by an earlier release: {fault}. "
                 "Delete that folder to run it afresh."
             )
 

@@ -62,6 +62,14 @@ def _earlier_defaults(stored: Record, identity: Record) -> Record:
     return {k: v for k, v in stored.get("earlier_defaults", {}).items() if k in identity}
 
 
+def of_details(stored: Record) -> Record:
+    """Before format 4, all tasks had an IoU, which is a score of masks."""
+    for row in stored["scores"]:
+        if "dice" not in row:
+            row.pop("iou", None)
+    return stored
+
+
 def about_export(file: Path) -> Record | None:
     """An exported file's metadata, or None if the file is not one of ours."""
     about = exported.about(file)

@@ -5,11 +5,11 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from lightyear_jax.report import tables
-from lightyear_jax.report.results import COSTS, SUCCESS, Group
-from lightyear_jax.report.tables import Table
-
-_LOWER_IS_BETTER = {SUCCESS, "honest_std"}
+from lightyear_jax.core.scores import COSTS, SUCCESS
+from lightyear_jax.reporting import significance, tables
+from lightyear_jax.reporting.phrases import noun
+from lightyear_jax.reporting.results import Group
+from lightyear_jax.reporting.tables import Bold, Table
 
 
 @dataclass(frozen=True)
@@ -59,21 +59,31 @@ class Leaderboard:
     def table(self, meaning: str) -> Table:
         metrics = {self.metric: "worst case"}
         if self.metric != SUCCESS and any(self._worst(row, SUCCESS) for row in self.rows):
-            metrics[SUCCESS] = "highest attack_success (%)"
-        body = []
-        for row in self.ranked():
-            cells, line = self.rows[row], list(row)
-            for metric in metrics:
-                name = self._worst(row, metric)
-                line += (
-                    [tables.score_cell(cells[name], metric, self.best), name] if name else ["", ""]
+            metrics[SUCCESS] = "attack's highest success (%)"
+        groups = [group for cells in self.rows.values() for group in cells.values()]
+        clients = tables.common_clients(groups, self.metric, self.best)
+        lines = {row: list(row) for row in self.ranked()}
+        for metric in metrics:
+            worst = {row: name for row in lines if (name := self._worst(row, metric))}
+            cells = {row: self.rows[row][name] for row, name in worst.items()}
+            best = significance.best_of(
+                {row: g.merits(g.by_seed(metric, self.best), metric) for row, g in cells.items()}
+            )
+            for row, line in lines.items():
+                text = row in cells and tables.score_cell(
+                    cells[row], metric, self.best, not clients
                 )
-            if lacking := sum(not _is_settled(group) for group in cells.values()):
-                line[len(row) + 1] += f" ({lacking} of {len(cells)} attacks lack runs)"
-            body.append(line)
-        header = [*self.keys, *(word for title in metrics.values() for word in (title, "under"))]
-        title = f"The {meaning} under each row's worst attack. A run that diverges is the worst."
-        return Table(title, header, body, len(self.keys))
+                line += [Bold(text) if row in best else text or "", worst.get(row, "")]
+        for row, line in lines.items():
+            if lacking := sum(not _is_settled(group) for group in self.rows[row].values()):
+                line[len(row) + 1] += f" ({lacking} of {len(self.rows[row])} attacks lack runs)"
+        header = [word for title in metrics.values() for word in (title, "under")]
+        title = (
+            f"The {meaning} under each row's worst attack, over "
+            f"{tables.coverage(groups, self.metric, self.best) or 'no run'}. A run that diverges "
+            f"is the worst.{tables.bold_means(list(lines.values()), groups)}"
+        )
+        return Table(title, [*map(noun, self.keys), *header], list(lines.values()), len(self.keys))
 
     def _worst(self, row: tuple[str, ...], metric: str) -> str | None:
         """Of the cells in which anyone attacks, if the row has such."""
@@ -88,14 +98,9 @@ class Leaderboard:
         return min(known, key=lambda name: self._merit(cells[name], metric), default=None)
 
     def _merit(self, group: Group, metric: str) -> tuple[float, float]:
-        mean = self.mean(group, metric) * sign(group, metric)
+        mean = self.mean(group, metric) * group.sign(metric)
         diverged = 0 if metric == SUCCESS else group.statuses["diverged"] / len(group.runs)
         return -diverged, 0 if math.isnan(mean) else mean
-
-
-def sign(group: Group, metric: str) -> int:
-    """−1 where less is better."""
-    return -1 if metric in _LOWER_IS_BETTER else min(run.sign(metric) for run in group.runs)
 
 
 def _name_in_table(group: Group, otherwise: str) -> str:

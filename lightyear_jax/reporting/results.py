@@ -8,24 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from lightyear_jax.core import scores
 from lightyear_jax.core.accounting import epsilon_of
 from lightyear_jax.core.errors import InputError
-from lightyear_jax.core.tasks import ERRORS, QUANTITIES
-from lightyear_jax.runs.storing.folder import Record, RunFolder, read_versioned
-
-SCORES = {
-    "honest_mean": "honest clients' mean {}",
-    "honest_worst": "worst honest client's {}",
-    "honest_std": "deviation of {} across honest clients",
-    "all_mean": "all clients' mean {}",
-    "validation_mean": "honest clients' validation {}",
-    "global": "global model's {}",
-    "held_out_mean": "honest clients' mean {} at the held-out sites",
-    "held_out_worst": "worst honest client's {} at the held-out sites",
-}
-"""The keys that hold the run's metric, and what each means."""
-SUCCESS = "attack_success"
-COSTS = ("round", "seconds", "bytes_sent", "bytes_total", "simulated_seconds")
+from lightyear_jax.core.tasks import ERRORS
+from lightyear_jax.runs.storing.folder import Record, RunFolder, client_names, read_versioned
 
 
 @dataclass(frozen=True)
@@ -40,14 +27,18 @@ class Run:
     def lines(self) -> list[Record]:
         """Its metrics, with `honest_std` and the running total `bytes_total` added."""
         lines = self.folder.scored_lines()[: self.entry["rounds"]] if self.folder else []
+        if self.summary and not self.entry["rounds"]:  # the starting model has only its summary
+            kept = {*scores.keys_in(self.summary), "round", "per_client", "left_out"}
+            line = {key: value for key, value in self.summary.items() if key in kept}
+            lines = [line | {"bytes_sent": 0, "diverged": self.summary["status"] == "diverged"}]
         total = 0
         for line in lines:
             if line["bytes_sent"] is not None:
                 line["bytes_total"] = total = total + line["bytes_sent"]
             if line.get("honest_mean") is not None and self.summary:
                 attackers = set(self.summary["attackers"])
-                scores = [s for i, s in enumerate(line["per_client"]) if i not in attackers]
-                line["honest_std"] = statistics.pstdev(s for s in scores if s is not None)
+                own = [s for i, s in enumerate(line["per_client"]) if i not in attackers]
+                line["honest_std"] = statistics.pstdev(s for s in own if s is not None)
         return lines
 
     @cached_property
@@ -55,10 +46,27 @@ class Run:
         return self.folder.summary if self.folder else None
 
     @cached_property
+    def description(self) -> Record:
+        return (self.folder and self.folder.description) or {}
+
+    @cached_property
+    def config(self) -> Record:
+        return (self.folder and self.folder.config) or {}
+
+    @property
+    def faults(self) -> list[str]:
+        return self.folder.faults if self.folder else []
+
+    @cached_property
+    def sites(self) -> list[str]:
+        """The site that each client is; empty unless the sites are the clients."""
+        return client_names(self.description)
+
+    @cached_property
     def details(self) -> Record | None:
         """Unless they are of a longer run in its folder."""
         found = self.folder.details if self.folder and self.status == "done" else None
-        return found if found and found["round"] == len(self.lines) else None
+        return found if found and found["round"] == self.entry["rounds"] else None
 
     @cached_property
     def diagnostics(self) -> list[Record]:
@@ -66,9 +74,7 @@ class Run:
 
     def measure(self, key: str) -> str:
         """The metric that a key of its lines is in, such as mae for mae_global; or else the key."""
-        if key in SCORES:
-            return str(self.summary["metric"]) if self.summary else "score"
-        return next((key.removesuffix(f"_{one}") for one in SCORES if key.endswith(f"_{one}")), key)
+        return scores.parts_of(key, (self.summary or {}).get("metric", "score"))[0]
 
     def sign(self, key: str) -> int:
         """−1 where less is better."""
@@ -87,7 +93,7 @@ class Run:
             self.folder.warn_of_damage("metrics.jsonl")
         if self.summary and self.lines and self.lines[-1].get("diverged"):
             return "diverged"
-        if self.summary and len(self.lines) == self.entry["rounds"]:
+        if self.summary and len(self.lines) == (self.entry["rounds"] or 1):
             return "done"
         note = self.root / "problems" / f"{self.entry['run']}.txt"
         return note.read_text().partition(":")[0] if note.exists() else "missing"
@@ -98,7 +104,7 @@ class Run:
         if not self.summary or self.summary.get("epsilon") is None:
             return None
         noise, rate, delta = (self.summary[key] for key in ("noise", "sampling_rate", "delta"))
-        return epsilon_of(noise, rate, len(self.lines), delta)
+        return epsilon_of(noise, rate, self.lines[-1]["round"], delta)
 
     def first_at(self, key: str, target: float) -> Record | None:
         """The first evaluated round whose score is `target` or better."""
@@ -113,8 +119,14 @@ class Run:
         sign = self.sign("validation_mean")
         return max(validated, key=lambda line: sign * line["validation_mean"], default={})
 
+    def honest(self, best: bool) -> dict[int, float]:
+        """The reported score of each honest client that has one, by its id."""
+        attackers = set((self.summary or {}).get("attackers", ()))
+        each = enumerate(self.reported(best).get("per_client", ()))
+        return {id: score for id, score in each if score is not None and id not in attackers}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Group:
     """The seeds of one variant at one grid point.
 
@@ -150,19 +162,46 @@ class Group:
         found = {run.entry["seed"]: run.reported(best).get(key) for run in self.done}
         return {seed: value for seed, value in found.items() if value is not None}
 
+    def at_site(self, site: str, best: bool) -> dict[int, float]:
+        """By seed, where the site was honest."""
+        runs = [run for run in self.done if site in run.sites]
+        found = {run.entry["seed"]: run.honest(best).get(run.sites.index(site)) for run in runs}
+        return {seed: value for seed, value in found.items() if value is not None}
+
+    def sign(self, key: str) -> int:
+        """−1 where a method does better with less."""
+        is_cost = key in (scores.SUCCESS, "honest_std", *scores.COSTS)
+        return -1 if is_cost else min(run.sign(key) for run in self.runs)
+
+    def merits(self, by_seed: dict[int, float], key: str | None = None) -> dict[int, float]:
+        """Signed as `key` is, so that more is better. The survivors of a divergence have none."""
+        sign = self.sign(key) if key else 1
+        return {} if self.statuses["diverged"] else {s: sign * v for s, v in by_seed.items()}
+
+    def clients(self, key: str, best: bool) -> list[int]:
+        """How many each seed's score covers; empty if it is no score over clients."""
+        scope = scores.parts_of(key, "")[1]
+        if scope == "global" or not (scope or key in scores.EFFECTS):
+            return []
+        return [
+            len(run.summary["per_client"])
+            - len(run.summary["attackers"]) * (scope != "all_mean")
+            - _left_out(run, key, best)
+            for run in self.done
+            if run.summary and run.reported(best).get(key) is not None
+        ]
+
     def left_out(self, key: str, best: bool) -> int:
         """The most clients that one seed's score leaves out, for want of a value."""
-        key = key.replace("honest_std", "honest_mean")
-        counts = (run.reported(best).get("left_out", {}).get(key, 0) for run in self.done)
-        return max(counts, default=0)
+        return max((_left_out(run, key, best) for run in self.done), default=0)
 
     def is_fraction(self, key: str) -> bool:
-        return all(is_share(run.measure(key)) for run in self.runs)
+        return all(scores.is_share(run.measure(key)) for run in self.runs if run.summary)
 
 
-def is_share(measure: str) -> bool:
-    """Whether it is shown in per cent."""
-    return measure not in (*QUANTITIES, *COSTS)
+def _left_out(run: Run, key: str, best: bool) -> int:
+    counts = run.reported(best).get("left_out", {})
+    return int(counts.get(key.replace("honest_std", "honest_mean"), 0))
 
 
 def are_fractions(groups: list[Group], key: str) -> bool:
@@ -211,9 +250,9 @@ def group(runs: list[Run], best: bool, race: float | None = None) -> list[Group]
 
     def merit(seeds: list[Run]) -> tuple[float, ...]:
         key = "validation_mean"
-        scores = [(run, run.reported(best).get(key)) for run in seeds if run.status == "done"]
-        known = [run.sign(key) * score for run, score in scores if score is not None]
-        ends = [run.first_at(key, race) for run, _ in scores if race is not None]
+        finals = [(run, run.reported(best).get(key)) for run in seeds if run.status == "done"]
+        known = [run.sign(key) * score for run, score in finals if score is not None]
+        ends = [run.first_at(key, race) for run, _ in finals if race is not None]
         times = [line["simulated_seconds"] for line in ends if line and "simulated_seconds" in line]
         return len(times), -sum(times), len(known), statistics.fmean(known) if known else -math.inf
 

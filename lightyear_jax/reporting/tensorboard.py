@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from lightyear_jax.host import extras
-from lightyear_jax.report import results
-from lightyear_jax.report.results import Run
+from lightyear_jax.reporting import results
+from lightyear_jax.reporting.results import Run
 
 
 def clear(folder: Path) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report.results import Run
+from lightyear_jax.reporting.results import Run
 
 
 def draw(figure: Any, runs: dict[str, Run]) -> None:

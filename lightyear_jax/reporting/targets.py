@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from lightyear_jax.core.errors import human_bytes, human_time
-from lightyear_jax.report import tables
-from lightyear_jax.report.results import Group, Run
-from lightyear_jax.report.tables import Layout, Table
+from lightyear_jax.reporting import tables
+from lightyear_jax.reporting.results import Group, Run
+from lightyear_jax.reporting.tables import Layout, Table
 from lightyear_jax.runs.storing.folder import Record
 
 # By its key in the metrics: a cost's title, its name in table.csv, and how it is written.
@@ -28,8 +28,11 @@ class Target:
 
     def tables(self, groups: list[Group], layout: Layout, goal: str) -> Iterator[Table]:
         for cost in _counted(groups):
-            title = f"{_COSTS[cost][0]} until {goal}."
-            yield layout.table(title, groups, partial(self._cell, cost=cost))
+            title = f"{_COSTS[cost][0]} until {goal}: mean ± standard deviation (seeds)."
+            if clients := [n for group in groups for n in group.clients(self.metric, False)]:
+                title += f" Clients in each seed's score: {tables.span(clients)}."
+            cell, merits = partial(self._cell, cost=cost), partial(self._merits, cost=cost)
+            yield layout.table(title, groups, cell, merits)
 
     def records(self, group: Group) -> Iterator[Record]:
         for cost in _counted([group]):
@@ -50,6 +53,14 @@ class Target:
         reached = [run.first_at(self.metric, self.score) for run in runs]
         spent = [(line or run.lines[-1])[cost] for run, line in zip(runs, reached, strict=True)]
         return spent, reached.count(None)
+
+    def _merits(self, group: Group, cost: str) -> dict[int, float]:
+        """None for a bound."""
+        reached = {
+            run.entry["seed"]: run.first_at(self.metric, self.score) for run in _ended(group)
+        }
+        spent = {seed: line[cost] for seed, line in reached.items() if line and cost in line}
+        return group.merits(spent, cost) if len(spent) == len(reached) else {}
 
     def _cell(self, group: Group, cost: str) -> str:
         (spent, never), show = self._spent(group, cost), _COSTS[cost][2]

@@ -4,8 +4,10 @@ import statistics
 from dataclasses import dataclass, replace
 
 from lightyear_jax.core.errors import InputError, suggest
-from lightyear_jax.report.results import Group
-from lightyear_jax.report.tables import Table
+from lightyear_jax.reporting import significance, tables
+from lightyear_jax.reporting.phrases import noun
+from lightyear_jax.reporting.results import Group
+from lightyear_jax.reporting.tables import Table
 from lightyear_jax.runs.storing.folder import Record
 
 
@@ -51,13 +53,10 @@ def against(groups: list[Group], name: str, metric: str, best: bool) -> list[Dif
         if len({run.measure(metric) for run in (*group.done, *reference.done)}) > 1:
             raise InputError(f"Not all runs are scored as {name} is. Give them one eval.metric.")
         ours, theirs = (one.by_seed(metric, best) for one in (group, reference))
-        pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-        differences = [a - b for a, b in pairs]
+        differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
         seeds = {run.entry["seed"] for run in (*group.runs, *reference.runs)}
-        found.append(Difference(group, differences, len(seeds) - len(pairs)))
-        # Scores are float32, so a smaller spread is only their rounding.
-        if pairs and max(differences) - min(differences) > 1e-6 * max(map(abs, ours.values())):
-            test = stats.ttest_rel(*zip(*pairs, strict=True))
+        found.append(Difference(group, differences, len(seeds) - len(differences)))
+        if (test := significance.paired_test(ours, theirs)) is not None:
             low, high = map(float, test.confidence_interval())
             found[-1] = replace(found[-1], interval=(low, high), p=float(test.pvalue))
     if not found:
@@ -66,24 +65,25 @@ def against(groups: list[Group], name: str, metric: str, best: bool) -> list[Dif
     return [one if one.p is None else replace(one, adjusted=float(next(adjusted))) for one in found]
 
 
-def table(differences: list[Difference], name: str, metric: str, meaning: str) -> Table:
+def table(differences: list[Difference], name: str, metric: str, meaning: str, best: bool) -> Table:
     def line(one: Difference) -> list[str]:
         def shown(number: float) -> str:
             return f"{100 * number:+.2f}" if one.group.is_fraction(metric) else f"{number:+.3g}"
 
         mean = shown(statistics.fmean(one.by_seed)) if one.by_seed else "–"
         seeds = f"{len(one.by_seed)}" + f" ({one.unpaired} unpaired)" * bool(one.unpaired)
+        clients = tables.clients_cell(one.group, metric, best)
         tests = ["no spread" if len(one.by_seed) > 1 else "too few seeds", "–", "–"]
         if one.interval:
             tests = [" to ".join(map(shown, one.interval)), f"{one.p:.2g}", f"{one.adjusted:.2g}"]
-        return [*one.group.names.values(), mean, *tests, seeds]
+        return [*one.group.names.values(), mean, *tests, seeds, clients]
 
     keys = list(differences[0].group.names)
     title = (
         f"The {meaning}, less that of {name}, by the paired t-test over seeds. Adjusted p is "
         "corrected for this table's comparisons (Benjamini–Hochberg); the interval is not."
     )
-    header = [*keys, "difference", "95% interval", "p", "adjusted p", "seeds"]
+    header = [*map(noun, keys), "difference", "95% interval", "p", "adjusted p", "seeds", "clients"]
     return Table(title, header, list(map(line, differences)), len(keys))
 
 

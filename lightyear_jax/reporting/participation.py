@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report.results import Group, Run
+from lightyear_jax.reporting.results import Group, Run
 from lightyear_jax.runs.storing.folder import Record
 
 _MOST_BARS = 300

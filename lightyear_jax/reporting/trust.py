@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import LineCollection
 
-from lightyear_jax.report import acceptance
-from lightyear_jax.report.results import Run
-from lightyear_jax.runs.storing.folder import client_names
+from lightyear_jax.reporting import acceptance
+from lightyear_jax.reporting.results import Run
 
 _HONEST, _ATTACKER = "#0072b2", "#c00000"
 _MOST_NAMED = 30
@@ -16,7 +15,6 @@ _MOST_NAMED = 30
 
 def draw(ax: Any, run: Run) -> None:
     """An arrow is as dark as the share of rounds. A thin line is a link that carried nothing."""
-    assert run.folder is not None
     accepted, attackers = acceptance.of(run)
     share, clients = accepted.mean(0), accepted.shape[1]
     angles = np.pi / 2 - 2 * np.pi * np.arange(clients) / clients
@@ -42,7 +40,7 @@ def draw(ax: Any, run: Run) -> None:
         ax.quiver(start.real, start.imag, span.real, span.imag, color=shades, **arrows)
     nodes = np.where(np.isin(np.arange(clients), attackers), _ATTACKER, "k")
     ax.scatter(places.real, places.imag, s=min(40, 600 / clients), c=nodes, zorder=3)
-    names = client_names(run.folder.description or {}) or list(map(str, range(clients)))
+    names = run.sites or list(map(str, range(clients)))
     for name, place, colour in list(zip(names, places, nodes, strict=True))[
         :: -(-clients // _MOST_NAMED)
     ]:

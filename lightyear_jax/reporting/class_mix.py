@@ -1,27 +1,26 @@
 """The classes that each client holds, for each partition of a sweep."""
 
-from collections.abc import Iterator
-
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report.panels import MOST_CLIENTS, pages, seed_of, title_of
-from lightyear_jax.report.results import Group
+from lightyear_jax.reporting.panels import MOST_CLIENTS, pages, seed_of, title_of
+from lightyear_jax.reporting.results import Group
 
 
-def draw(groups: list[Group]) -> Iterator[Figure]:
+def draw(groups: list[Group]) -> list[Figure]:
     mixes: dict[str, tuple[list[str], Rows]] = {}
     for group in groups:
-        about = group.done[0].folder.description if group.done and group.done[0].folder else None
-        if about and about["class_mix"]:
+        about = group.done[0].description if group.done else None
+        if about and about.get("class_mix"):
             title = title_of(group, [key for key in group.labels if key.startswith("data")])
             title = f"{title}\n{seed_of(group.done[0])}".strip()
             mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
     shared = len({tuple(classes) for classes, _ in mixes.values()}) == 1
-    for figure, panels in pages(list(mixes.items())):
+    laid_out = pages(list(mixes.items()), shared="y")
+    for figure, panels in laid_out:
         for ax, (title, (classes, counts)) in panels:
             counts = counts[:MOST_CLIENTS]
             palette = mpl.colormaps["tab10" if len(classes) <= 10 else "tab20"]
@@ -37,4 +36,4 @@ def draw(groups: list[Group]) -> Iterator[Figure]:
         if len(classes) <= 20 and shared:
             names = classes[: len(areas)][::-1]
             figure.legend(areas, names, title="class", loc="outside right upper")
-        yield figure
+    return [figure for figure, _ in laid_out]

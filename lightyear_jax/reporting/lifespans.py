@@ -1,8 +1,9 @@
 """How long a backdoor outlasts its attack."""
 
-from lightyear_jax.report import tables
-from lightyear_jax.report.results import SUCCESS, Group, Run
-from lightyear_jax.report.tables import Layout, Table
+from lightyear_jax.core.scores import SUCCESS
+from lightyear_jax.reporting import tables
+from lightyear_jax.reporting.results import Group, Run
+from lightyear_jax.reporting.tables import Layout, Table
 
 
 def table(groups: list[Group], layout: Layout) -> Table | None:
@@ -11,8 +12,8 @@ def table(groups: list[Group], layout: Layout) -> Table | None:
     if not stopped:
         return None
     title = (
-        f"The {SUCCESS} (%) when the attack stops and at the end, and the rounds until it has "
-        "halved: mean ± standard deviation."
+        "The attack's success (%) when it stops and at the end, and the rounds until that has "
+        f"halved: mean ± standard deviation over {tables.coverage(stopped, SUCCESS, False)}."
     )
     return layout.table(title, stopped, _cell)
 
@@ -20,7 +21,7 @@ def table(groups: list[Group], layout: Layout) -> Table | None:
 def _aftermath(run: Run) -> list[tuple[int, float]]:
     """(rounds since the stop, success), from the last evaluation at or before the stop."""
     measured = [line for line in run.lines if line.get(SUCCESS) is not None]
-    stored = (run.folder.description if measured and run.folder else None) or {}
+    stored = run.description if measured else {}
     if (stop := stored.get("identity", {}).get("attack.stop")) is None:
         return []
     scored = [(line["round"] - stop, line[SUCCESS]) for line in measured]

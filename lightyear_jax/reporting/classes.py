@@ -3,17 +3,23 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from lightyear_jax.core.scores import is_share, name_of
 from lightyear_jax.data.dataset import Rows
-from lightyear_jax.report import tables
-from lightyear_jax.report.results import Group, Run, is_share
-from lightyear_jax.report.tables import Table
+from lightyear_jax.reporting import tables
+from lightyear_jax.reporting.results import Group, Run
+from lightyear_jax.reporting.tables import Column, Layout, Table
 from lightyear_jax.runs.storing.folder import Record
 
-_SCORES = ("accuracy", "recall", "f1", "dice", "iou", "auroc", "mae", "rmse", "r2")
+_SCORES = ("accuracy", "recall", "f1", "dice", "iou", "auroc", "mae", "rmse", "r2", "perplexity")
+_MODELS = {
+    "clients": "the honest clients' own models, with all their test samples pooled",
+    "global": "the global model, on the source's test set or the held-out sites",
+}
 _MOST_SHOWN = 30
 
 
@@ -25,33 +31,58 @@ def rows(groups: list[Group]) -> Iterator[Record]:
                 yield {**group.labels, "seed": run.entry["seed"], **row}
 
 
-def pooled_table(groups: list[Group]) -> Table | None:
-    """The score of all clients' test samples together, beside the mean of the clients' scores."""
-    found: dict[tuple[str, ...], list[Record]] = defaultdict(list)
-    for group in groups:
-        for run in group.done:
-            for row in (run.details or {}).get("scores", ()):
-                if row["class"] is None and row["scope"] in ("pooled", "mean of clients"):
-                    over = row["scope"] if row["model"] == "clients" else "global model, test set"
-                    found[(*group.names.values(), over)].append(row)
-    if not found:
-        return None
-    keys = [key for key in _SCORES if any(key in seeds[0] for seeds in found.values())]
+def pooled_tables(groups: list[Group], layout: Layout) -> Iterator[Table]:
+    """The score of all clients' test samples together, and the global model's."""
+    for model, whose in _MODELS.items():
+        pooled = {group: own for group in groups if (own := _pooled(group, model))}
+        keys = [
+            key
+            for key in _SCORES
+            if any(key in row for own in pooled.values() for row in own.values())
+        ]
 
-    def cell(seeds: list[Record], key: str) -> str:
-        known = [row[key] for row in seeds if row.get(key) is not None]
-        return tables.mean_and_spread(known, tables.writer(is_share(key))) if known else "–"
+        def by_seed(group: Group, key: str, pooled: Any = pooled) -> dict[int, float]:
+            return {
+                seed: row[key] for seed, row in pooled[group].items() if row.get(key) is not None
+            }
 
-    body = [[*labels, *(cell(seeds, key) for key in keys)] for labels, seeds in found.items()]
-    header = [*groups[0].names, "over", *(key + " (%)" * is_share(key) for key in keys)]
-    title = "Test scores at the last round, as means over classes. Pooling weights clients by size."
-    title += " Dice leaves out the background, and is a mean over images." * ("dice" in keys)
-    return Table(title, header, body, len(groups[0].names) + 1)
+        def cell(group: Group, key: str) -> str:
+            return tables.counted_mean(list(by_seed(group, key).values()), is_share(key))
+
+        def merits(group: Group, key: str) -> dict[int, float]:
+            return group.merits(by_seed(group, key), key)
+
+        columns = [
+            Column(
+                name_of(key) + " (%)" * is_share(key),
+                partial(cell, key=key),
+                partial(merits, key=key),
+            )
+            for key in keys
+        ]
+        if model == "clients":
+            clients = partial(tables.clients_cell, metric="honest_mean", best=False)
+            columns.insert(0, Column("clients", clients))
+        title = f"Scores at the last round of {whose}: mean ± standard deviation (seeds)."
+        title += " All but accuracy are means over the classes." * ("recall" in keys)
+        title += " Dice leaves out the background, and is a mean over images." * ("dice" in keys)
+        if pooled:
+            yield layout.listing(title, list(pooled), columns)
+
+
+def _pooled(group: Group, model: str) -> dict[int, Record]:
+    return {
+        run.entry["seed"]: row
+        for run in group.done
+        for row in (run.details or {}).get("scores", ())
+        if (row["model"], row["scope"], row["class"]) == (model, "pooled", None)
+    }
 
 
 def model_shown(run: Run) -> str | None:
     """The clients' own models, or the global one if they have no test samples."""
-    return next(iter((run.details or {}).get("confusion", ())), None)
+    scores = (run.details or {}).get("scores", ())
+    return next((row["model"] for row in scores if row["class"] is not None), None)
 
 
 def draw_map(ax: Any, run: Run) -> None:
@@ -77,7 +108,7 @@ def draw_map(ax: Any, run: Run) -> None:
         shades = 1 - values / np.maximum(values.max(0), 1e-30)  # targets have their own units
         _matrix(ax, 0.5 * shades, [[f"{v:.3g}" for v in row] for row in values], "RdYlBu")
     _label(ax, names[kept[0]], classes[kept[1]])
-    ax.set(xlabel=f"{key}{' (%)' * is_share(key)} by class{cut}", ylabel=scope)
+    ax.set(xlabel=f"{name_of(key)}{' (%)' * is_share(key)} by class{cut}", ylabel=scope)
 
 
 def confusion_of(run: Run) -> Rows | None:
@@ -86,9 +117,8 @@ def confusion_of(run: Run) -> Rows | None:
 
 
 def draw_confusion(ax: Any, run: Run) -> None:
-    counts, about = confusion_of(run), run.folder and run.folder.description
+    counts, about = confusion_of(run), run.description
     assert counts is not None
-    assert about
     shares = counts / np.where(counts.any(1), counts.sum(1), np.nan)[:, None]
     texts = [[f"{100 * share:.0f}" if share else "" for share in row] for row in shares]
     _matrix(ax, shares, texts if len(counts) <= _MOST_SHOWN else None, "Blues")

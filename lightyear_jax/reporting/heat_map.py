@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from lightyear_jax.report.leaderboard import Leaderboard, sign
-from lightyear_jax.report.results import are_fractions
+from lightyear_jax.reporting.leaderboard import Leaderboard
+from lightyear_jax.reporting.results import are_fractions
 
 MOST_CELLS = 2500
 
@@ -18,7 +18,7 @@ def draw(board: Leaderboard, label: str) -> Figure:
     groups = [[board.rows[row].get(attack) for attack in attacks] for row in rows]
     present = [group for line in groups for group in line if group]
     is_fraction = are_fractions(present, board.metric)
-    is_loss = any(sign(group, board.metric) < 0 for group in present)
+    is_loss = any(group.sign(board.metric) < 0 for group in present)
     scores = (100 if is_fraction else 1) * np.array(
         [[board.mean(group, board.metric) for group in line] for line in groups]
     )

@@ -1,0 +1,225 @@
+"""Laying groups out as tables: a mean, a spread and a count of seeds in each cell."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from lightyear_jax.core import scores
+from lightyear_jax.core.errors import InputError, suggest
+from lightyear_jax.reporting import significance
+from lightyear_jax.reporting.phrases import noun, phrase
+from lightyear_jax.reporting.results import Group
+
+PROBLEMS = ("diverged", "refused", "failed", "missing")
+Merits = Callable[[Group], dict[int, float]]
+"""A cell's number in each seed, signed so that more is better."""
+
+_PAGE_WIDTH = 118  # letters
+
+
+class Bold(str):
+    """A cell that is among the best of its column."""
+
+
+class Column(NamedTuple):
+    header: str
+    cell: Callable[[Group], str]
+    merits: Merits | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """`wraps` if its cells are prose, which may take several lines."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    label_columns: int
+    wraps: bool = False
+
+    def pieces(self) -> Iterator["Table"]:
+        """Its columns in turn, as many as fit across a printed page, each time with the labels."""
+        lines, labels = [self.header, *self.rows], self.label_columns
+        widths = [
+            3 + max(*map(len, header.split() or [""]), *map(len, cells), 0)
+            for header, *cells in zip(*lines, strict=True)
+        ]
+        room, start = _PAGE_WIDTH - sum(widths[:labels]), labels
+        for end in range(labels + 1, len(widths)) if not self.wraps else ():
+            if sum(widths[start : end + 1]) > room:
+                yield self._columns(start, end)
+                start = end
+        yield self._columns(start, len(widths))
+
+    def _columns(self, start: int, end: int) -> "Table":
+        labels = self.label_columns
+        header, *rows = (line[:labels] + line[start:end] for line in (self.header, *self.rows))
+        return replace(self, header=header, rows=rows)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which labels name the rows, and which the columns. Together they tell every group apart."""
+
+    rows: list[str]
+    columns: list[str]
+
+    @classmethod
+    def of(cls, groups: list[Group], rows: Sequence[str], columns: Sequence[str]) -> "Layout":
+        keys = list(groups[0].labels)
+        for key in (*rows, *columns):
+            if key not in keys:
+                raise InputError(f"The sweep does not vary {key}. {suggest(key, keys)}")
+        if both := set(rows) & set(columns):
+            raise InputError(f"{min(both)} is in both --rows and --columns. Keep it in one.")
+        rest = [key for key in keys if key not in (*rows, *columns)]
+        if columns:
+            return cls([*rows, *rest], list(columns))
+        rows = rows or [key for key in keys if key in ("variant", "method.name")]
+        return cls(list(rows), [key for key in rest if key not in rows])
+
+    def row_of(self, group: Group) -> tuple[str, ...]:
+        return tuple(group.names[key] for key in self.rows)
+
+    def column_of(self, group: Group) -> str:
+        return ", ".join(group.names[key] for key in self.columns)
+
+    def table(
+        self,
+        title: str,
+        groups: list[Group],
+        cell: Callable[[Group], str],
+        merits: Merits | None = None,
+    ) -> Table:
+        """One figure of each cell, in its row and its column."""
+        texts = self._marked(groups, Column("", cell, merits))
+        cells = {(self.row_of(group), self.column_of(group)): texts[group] for group in groups}
+        rows, columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
+        levels = [list(dict.fromkeys(level)) for level in zip(*rows, strict=True)]
+        rows.sort(key=lambda row: list(map(list.index, levels, row)))
+        body = [[*row, *(cells.get((row, column), "") for column in columns)] for row in rows]
+        title += f" Columns: {', '.join(map(noun, self.columns))}." if self.columns else ""
+        header = [*map(noun, self.rows), *(column or "result" for column in columns)]
+        return Table(title + bold_means(body, groups), header, body, len(self.rows))
+
+    def listing(
+        self, title: str, groups: list[Group], columns: list[Column], wraps: bool = False
+    ) -> Table:
+        """Several figures of each cell, in a row of its own. Those of one column stand together."""
+        order = list(dict.fromkeys(map(self.column_of, groups)))
+        groups = sorted(groups, key=lambda group: order.index(self.column_of(group)))
+        keys, texts = [*self.columns, *self.rows], [self._marked(groups, one) for one in columns]
+        body = [[*(g.names[key] for key in keys), *(own[g] for own in texts)] for g in groups]
+        within = f" at each {' and '.join(map(noun, self.columns))}" if self.columns else ""
+        header = [*map(noun, keys), *(column.header for column in columns)]
+        return Table(title + bold_means(body, groups, within), header, body, len(keys), wraps)
+
+    def _marked(self, groups: list[Group], column: Column) -> dict[Group, str]:
+        texts, rivals = {group: column.cell(group) for group in groups}, defaultdict(list)
+        for group in groups:
+            rivals[self.column_of(group)].append(group)
+        for own in rivals.values() if column.merits else ():
+            assert column.merits
+            best = significance.best_of({group: column.merits(group) for group in own})
+            texts |= {group: Bold(texts[group]) for group in best}
+        return texts
+
+
+def bold_means(body: list[list[str]], groups: list[Group], within: str = "") -> str:
+    """The sentence that ends the title of a table with bold cells."""
+    if not any(isinstance(cell, Bold) for row in body for cell in row):
+        return ""
+    if max(len(group.done) for group in groups) < 2:
+        return f" Bold is the best of a column{within}; one seed cannot tell if its lead is real."
+    return (
+        f" Bold is the best of a column{within}, and any that a paired t-test over the seeds "
+        f"cannot tell from it (p ≥ {significance.LEVEL})."
+    )
+
+
+def values(group: Group, metric: str, best: bool) -> list[float]:
+    return list(group.by_seed(metric, best).values())
+
+
+def spread(numbers: list[float]) -> float | None:
+    return statistics.stdev(numbers) if len(numbers) > 1 else None
+
+
+def writer(is_fraction: bool) -> Callable[[float], str]:
+    return partial(scores.written, is_fraction=is_fraction)
+
+
+def mean_and_spread(numbers: list[float], show: Callable[[float], str]) -> str:
+    deviation = spread(numbers)
+    return show(statistics.fmean(numbers)) + ("" if deviation is None else f" ± {show(deviation)}")
+
+
+def counted_mean(numbers: list[float], is_fraction: bool) -> str:
+    return f"{mean_and_spread(numbers, writer(is_fraction))} ({len(numbers)})" if numbers else "–"
+
+
+def figure_cell(group: Group, metric: str, best: bool) -> str:
+    """As `score_cell`, beside one that already says what is amiss with the runs."""
+    return counted_mean(values(group, metric, best), group.is_fraction(metric))
+
+
+def score_cell(group: Group, metric: str, best: bool, counts_clients: bool = False) -> str:
+    numbers, left_out = values(group, metric, best), group.left_out(metric, best)
+    figure = mean_and_spread(numbers, writer(group.is_fraction(metric))) if numbers else ""
+    clients = ["up to " * (len(group.done) > 1) + unscored(left_out)] * bool(left_out)
+    if counts_clients and (counts := group.clients(metric, best)):
+        clients.insert(0, f"{clients_cell(group, metric, best)} client{'s' * (max(counts) > 1)}")
+    lacking = {"without a score": len(group.done) - len(numbers)}
+    return with_notes(group, figure, numbers, lacking, clients)
+
+
+def clients_cell(group: Group, metric: str, best: bool) -> str:
+    return span(group.clients(metric, best))
+
+
+def common_clients(groups: list[Group], metric: str, best: bool) -> int | None:
+    """How many clients every seed of every cell covers, if that is one number."""
+    counts = {count for group in groups for count in group.clients(metric, best)}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def coverage(groups: list[Group], metric: str, best: bool) -> str:
+    """Such as "3 seeds of 4 to 7 clients"."""
+    seeds = [len(group.done) for group in groups if group.done]
+    clients = [count for group in groups for count in group.clients(metric, best)]
+    counts = {"seed": seeds, "client": clients}.items()
+    return " of ".join(f"{span(own)} {kind}{'s' * (max(own) > 1)}" for kind, own in counts if own)
+
+
+def span(counts: list[int]) -> str:
+    return (
+        " to ".join(dict.fromkeys(f"{n:,}" for n in (min(counts), max(counts)))) if counts else "–"
+    )
+
+
+def unscored(clients: int) -> str:
+    return f"{scores.counted(clients, 'client')} unscored"
+
+
+def tuned_cell(group: Group) -> str:
+    return ", ".join(phrase(key, [value]) for key, value in group.tuned.items()) or "–"
+
+
+def with_notes(
+    group: Group,
+    figure: str,
+    numbers: list[float],
+    lacking: dict[str, int],
+    more: Sequence[str] = (),
+) -> str:
+    """A cell: the `figure`, how many seeds it is of, and what is amiss with the group's runs."""
+    counts = {status: group.statuses[status] for status in PROBLEMS}
+    counts |= lacking | {"tuning runs missing": group.untried}
+    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    if not numbers:
+        return notes
+    facts = filter(None, [str(len(numbers)), notes, *more])
+    return f"{figure} ({'; '.join(facts)})"
