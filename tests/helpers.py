@@ -100,8 +100,8 @@ def without_seconds(metrics):
 
 
 def read_table(path):
-    """Without the spaces that align its columns."""
-    return re.sub(" +", " ", path.read_text())
+    """Without the spaces that align its columns, and the marks of its best cells."""
+    return re.sub(" +", " ", path.read_text()).replace("***", "").replace("**", "")
 
 
 def read_lines(path):

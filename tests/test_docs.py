@@ -1,5 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -9,9 +10,13 @@ import shutil
 from pathlib import Path
 
 import jax
+import nbformat
 import numpy as np
 import pytest
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
 
+import lightyear_jax
 from lightyear_jax.config import parsing
 from lightyear_jax.methods.catalogue import METHODS
 from tests.data.files import grey, load, noise, values
@@ -68,6 +73,24 @@ def test_examples_run(lightyear, name):
             status, output, errors = lightyear(*shlex.split(line)[1:])
             assert status == 0, errors
             assert "Diverged" not in output
+    if name == "tasks":
+        before, after = (lightyear_jax.load(f"out/{one}").summary for one in ("before", "after"))
+        assert after["honest_mean"] < 0.7 * before["honest_mean"]
+    if name == "python":
+        assert b"honest_worst" in next(Path("out/board").iterdir()).read_bytes()
+
+
+@pytest.mark.end_to_end
+def test_the_notebook_runs_and_is_stored_without_outputs(monkeypatch):
+    notebook = nbformat.read(EXAMPLES / "study.ipynb", nbformat.NO_CONVERT)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    NotebookClient(notebook, km=AsyncKernelManager(transport="ipc")).execute(cleanup_kc=True)
+    *_, shown, predicted = (cell.outputs[-1].data for cell in cells if cell.outputs)
+    assert "west (held out)" in shown["text/html"]
+    assert "<img" in shown["text/html"]
+    assert len(ast.literal_eval(predicted["text/plain"])) == 5
 
 
 def public_things():

@@ -75,8 +75,8 @@ def _padding(x: Rows, y: Rows, origin: str) -> list[int]:
         return []
     token = int(kinds[rows.argmax()])
     is_token, is_other = y == token, (y != token) & (y >= 0)
-    before, after = (np.maximum.accumulate(side, 1) for side in (is_other, is_other[:, ::-1]))
-    inside = is_token & before & after[:, ::-1]
+    has_begun = np.maximum.accumulate(x != token, 1)
+    inside = is_token & has_begun & np.maximum.accumulate(is_other[:, ::-1], 1)[:, ::-1]
     if (is_token & ~inside).sum(1).max() < 2:  # negative labels have marked it already
         return []
     if not inside.any():

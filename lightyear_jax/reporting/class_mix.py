@@ -11,17 +11,19 @@ from lightyear_jax.reporting.results import Group
 
 
 def draw(groups: list[Group]) -> list[Figure]:
-    mixes: dict[str, tuple[list[str], Rows]] = {}
+    mixes: dict[str, tuple[list[str], Rows, list[str]]] = {}
     for group in groups:
         about = group.done[0].description if group.done else None
         if about and about.get("class_mix"):
             title = title_of(group, [key for key in group.labels if key.startswith("data")])
             title = f"{title}\n{seed_of(group.done[0])}".strip()
-            mixes.setdefault(title, (about["classes"], np.array(about["class_mix"])))
-    shared = len({tuple(classes) for classes, _ in mixes.values()}) == 1
+            mixes.setdefault(
+                title, (about["classes"], np.array(about["class_mix"]), group.done[0].sites)
+            )
+    shared = len({tuple(classes) for classes, *_ in mixes.values()}) == 1
     laid_out = pages(list(mixes.items()), shared="y")
     for figure, panels in laid_out:
-        for ax, (title, (classes, counts)) in panels:
+        for ax, (title, (classes, counts, sites)) in panels:
             counts = counts[:MOST_CLIENTS]
             palette = mpl.colormaps["tab10" if len(classes) <= 10 else "tab20"]
             ends, edges = counts.cumsum(1), np.arange(len(counts) + 1) - 0.5
@@ -31,6 +33,8 @@ def draw(groups: list[Group]) -> list[Figure]:
             ]
             ax.set(title=title, xlabel="client", ylabel="samples")
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            if 0 < len(sites) <= 12:
+                ax.set_xticks(range(len(sites)), sites, rotation=30, ha="right")
             if len(classes) <= 20 and not shared:
                 ax.legend(areas, classes[: len(areas)][::-1], title="class", fontsize=6)
         if len(classes) <= 20 and shared:

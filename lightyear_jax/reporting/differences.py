@@ -39,6 +39,9 @@ class Differences:
     def phrase(self, key: str, groups: list[Group]) -> str:
         return phrases.phrase(key, [own[key] for g in groups if key in (own := self.settings[g])])
 
+    def takes_several(self, key: str) -> bool:
+        return len({repr(own[key]) for own in self.settings.values() if key in own}) > 1
+
     @cached_property
     def by_row(self) -> list[str]:
         """The keys that differ within a column."""
@@ -57,17 +60,19 @@ class Differences:
         )
 
     def tables(self) -> Iterator[Table]:
-        layout, keys = self.layout, [key for key in self.by_row if key != "method.name"]
-        if self.by_row and ("variant" in layout.rows or set(keys) - set(layout.rows)):
+        layout, tuned = self.layout, set.intersection(*(set(one.tuned) for one in self.groups))
+        keys = [key for key in self.by_row if key not in ("method.name", *tuned)]
+        if self.hides_a_method or set(keys) - set(layout.rows):
             body = [
                 [*row, self._method(groups), self._said(keys, groups)]
                 for row, groups in self._by(layout.row_of).items()
             ]
             header = [*map(phrases.noun, layout.rows), "ran the method", "with"]
             yield Table("What differs between the rows.", header, body, len(header), wraps=True)
-        if set(self.by_column) - set(layout.columns):
+        keys = [key for key in self.by_column if key not in tuned]
+        if set(keys) - set(layout.columns):
             body = [
-                [column, self._said(self.by_column, groups)]
+                [column, self._said(keys, groups)]
                 for column, groups in self._by(layout.column_of).items()
             ]
             yield Table("What differs between the columns.", ["column", "has"], body, 2, wraps=True)

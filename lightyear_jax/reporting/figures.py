@@ -251,8 +251,8 @@ class Figures:
         for ax, (title, run) in (panel for _, panels in laid_out for panel in panels):
             draw(ax, run)
             ax.set_title(title)
-        which = f" A panel is one run; these are {len(runs)} of {len(self._groups):,} cells."
-        return [figure for figure, _ in laid_out], caption + which * (len(self._groups) > 1)
+        which = f" A panel is one run, for {len(runs)} of the {len(self._groups):,} cells."
+        return [figure for figure, _ in laid_out], caption + which * (len(self._groups) > len(runs))
 
 
 def _save(figure: Figure, path: Path) -> None:

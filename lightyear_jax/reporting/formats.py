@@ -13,9 +13,14 @@ from rich.text import Text
 from tabulate import tabulate
 
 from lightyear_jax.reporting import tex
-from lightyear_jax.reporting.tables import Bold, Table
+from lightyear_jax.reporting.tables import Best, Bold, Table
 
-_ROWS_ON_A_PAGE = 50
+_ROWS_ON_A_PAGE, _LETTERS = 50, 90  # in LaTeX's article
+_EMPHASIS = {
+    "pipe": ("**{}**", "***{}***"),
+    "latex_raw": (r"\textbf{{{}}}", r"\textbf{{\emph{{{}}}}}"),
+    "unsafehtml": ("<b>{}</b>", "<b><em>{}</em></b>"),
+}
 
 
 def as_markdown(text: str) -> str:
@@ -24,7 +29,7 @@ def as_markdown(text: str) -> str:
 
 
 def markdown(table: Table) -> str:
-    return f"{as_markdown(table.title)}\n\n{_tabulated(table, as_markdown, '**{}**', 'pipe')}\n"
+    return f"{as_markdown(table.caption)}\n\n{_tabulated(table, as_markdown, 'pipe')}\n"
 
 
 def latex(table: Table) -> str:
@@ -32,7 +37,7 @@ def latex(table: Table) -> str:
 
     def environment(piece: Table, title: str) -> str:
         # tabulate's own booktabs format would escape the text again.
-        body = _tabulated(piece, tex.escaped, r"\textbf{{{}}}", "latex_raw")
+        body = _tabulated(piece, tex.escaped, "latex_raw")
         for rule in ("top", "mid", "bottom"):
             body = body.replace(r"\hline", rf"\{rule}rule", 1)
         if piece.wraps:
@@ -45,36 +50,38 @@ def latex(table: Table) -> str:
     step = _ROWS_ON_A_PAGE // (1 + table.wraps)
     pieces = [
         replace(piece, rows=piece.rows[start : start + step])
-        for piece in table.pieces()
+        for piece in table.pieces(_LETTERS)
         for start in range(0, len(piece.rows), step)
     ]
-    return "\n".join(map(environment, pieces, [table.title, *["Continued."] * len(pieces)]))
+    return "\n".join(map(environment, pieces, [table.caption, *["Continued."] * len(pieces)]))
 
 
 def html(table: Table) -> str:
-    return _tabulated(table, escape, "<b>{}</b>", "unsafehtml")  # which leaves the escaping to us
+    return _tabulated(table, escape, "unsafehtml")  # which leaves the escaping to us
 
 
 def text(table: Table) -> str:
-    return f"{table.title}\n\n{_tabulated(table, str, '{}', 'simple')}\n"
+    return f"{table.title}\n\n{_tabulated(table, str, 'simple')}\n"
 
 
 def show(table: Table) -> None:
     shown = rich.table.Table(box=rich.box.SIMPLE_HEAD)
     for name, side in zip(table.header, _sides(table), strict=True):
         shown.add_column(Text(name), justify=side)
+    styles: dict[type, str] = {Bold: "bold", Best: "bold italic"}
     for row in table.rows:
-        shown.add_row(*(Text(cell, "bold" * isinstance(cell, Bold)) for cell in row))
+        shown.add_row(*(Text(cell, styles.get(type(cell), "")) for cell in row))
     console = Console()
     if not table.wraps:  # a narrow terminal would otherwise cut the numbers short
         needed = console.measure(shown, options=console.options.update_width(10**6)).maximum
         console.width = max(console.width, needed)
-    console.print(Text(table.title), shown)
+    console.print(Text(table.caption), shown)
 
 
-def _tabulated(table: Table, escaped: Callable[[str], str], bold: str, format: str) -> str:
+def _tabulated(table: Table, escaped: Callable[[str], str], format: str) -> str:
+    marks = dict[type, str](zip((Bold, Best), _EMPHASIS.get(format, ()), strict=False))
     header, *rows = (
-        [bold.format(escaped(cell)) if isinstance(cell, Bold) else escaped(cell) for cell in row]
+        [marks.get(type(cell), "{}").format(escaped(cell)) for cell in row]
         for row in (table.header, *table.rows)
     )
     return tabulate(rows, header, format, colalign=_sides(table), disable_numparse=True)

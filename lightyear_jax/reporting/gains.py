@@ -92,8 +92,9 @@ def table(found: dict[Group, Gains], differences: Differences, name: str) -> Tab
     if len(references) > 1:
         columns.append(Column("against", lambda g: ", ".join(layout.row_of(found[g].alone))))
     title = (
-        f"The gain in test {name} over training alone ({phrases.listed(list(references))}), on the "
-        f"same data and seeds: mean ± standard deviation (seeds). {counting(found)}"
+        f"The gain in test {name} over training alone, which is the row "
+        f"{phrases.listed(list(references), 'or')}, on the same data and seeds: mean ± standard "
+        f"deviation (seeds). {counting(found)}"
     )
     return layout.listing(title, list(found), columns, wraps=True)
 

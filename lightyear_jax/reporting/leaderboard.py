@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lightyear_jax.core.scores import COSTS, SUCCESS
-from lightyear_jax.reporting import significance, tables
+from lightyear_jax.reporting import tables
 from lightyear_jax.reporting.phrases import noun
 from lightyear_jax.reporting.results import Group
-from lightyear_jax.reporting.tables import Bold, Table
+from lightyear_jax.reporting.tables import Table
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,24 @@ class Leaderboard:
         metrics = {self.metric: "worst case"}
         if self.metric != SUCCESS and any(self._worst(row, SUCCESS) for row in self.rows):
             metrics[SUCCESS] = "attack's highest success (%)"
-        groups = [group for cells in self.rows.values() for group in cells.values()]
+        groups = [
+            own[at] for row, own in self.rows.items() if (at := self._worst(row, self.metric))
+        ]
         clients = tables.common_clients(groups, self.metric, self.best)
         lines = {row: list(row) for row in self.ranked()}
         for metric in metrics:
             worst = {row: name for row in lines if (name := self._worst(row, metric))}
             cells = {row: self.rows[row][name] for row, name in worst.items()}
-            best = significance.best_of(
-                {row: g.merits(g.by_seed(metric, self.best), metric) for row, g in cells.items()}
-            )
+            texts = {
+                row: tables.score_cell(group, metric, self.best, counts_clients=not clients)
+                for row, group in cells.items()
+            }
+            merits = {
+                row: g.merits(g.by_seed(metric, self.best), metric) for row, g in cells.items()
+            }
+            texts |= tables.emphasised(texts, merits)
             for row, line in lines.items():
-                text = row in cells and tables.score_cell(
-                    cells[row], metric, self.best, not clients
-                )
-                line += [Bold(text) if row in best else text or "", worst.get(row, "")]
+                line += [texts.get(row, ""), worst.get(row, "")]
         for row, line in lines.items():
             if lacking := sum(not _is_settled(group) for group in self.rows[row].values()):
                 line[len(row) + 1] += f" ({lacking} of {len(self.rows[row])} attacks lack runs)"
@@ -81,9 +85,10 @@ class Leaderboard:
         title = (
             f"The {meaning} under each row's worst attack, over "
             f"{tables.coverage(groups, self.metric, self.best) or 'no run'}. A run that diverges "
-            f"is the worst.{tables.bold_means(list(lines.values()), groups)}"
+            "is the worst."
         )
-        return Table(title, [*map(noun, self.keys), *header], list(lines.values()), len(self.keys))
+        header, body = [*map(noun, self.keys), *header], list(lines.values())
+        return Table(title, header, body, len(self.keys), bold=tables.bold_means(body, groups))
 
     def _worst(self, row: tuple[str, ...], metric: str) -> str | None:
         """Of the cells in which anyone attacks, if the row has such."""

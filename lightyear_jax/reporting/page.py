@@ -25,25 +25,29 @@ _STYLE = """
 .lightyear figcaption { margin-bottom: .5rem; max-width: 60rem; break-after: avoid }
 .lightyear table { border-collapse: collapse; font-size: .93em; font-variant-numeric: tabular-nums }
 .lightyear th, .lightyear td { padding: .2rem .6rem; border-bottom: 1px solid #ddd;
-  vertical-align: top; overflow-wrap: break-word }
+  text-align: left; vertical-align: top; overflow-wrap: break-word }
 .lightyear td { white-space: nowrap }
-.lightyear .wraps td { white-space: normal }
+.lightyear .wraps td:nth-last-child(-n + 2):not(:first-child) { white-space: normal }
 .lightyear th { border-bottom-color: #1a1a1a; vertical-align: bottom }
 .lightyear tr { break-inside: avoid }
 .lightyear img { max-width: 100% }
 .lightyear pre { background: #f4f4f4; padding: .6rem .8rem; white-space: pre-wrap;
   font-size: .85em }
+.lightyear pre.file { columns: 22em }
+.lightyear em { background: #fff3c4 }
 .lightyear footer { color: #666; margin-top: 2rem }
 @media print {
   .lightyear { font-size: 9pt; padding: 0 }
-  .lightyear th, .lightyear td { padding: .1rem .35rem }
+  .lightyear table { font-size: 7.5pt }
+  .lightyear th, .lightyear td { padding: .05rem .35rem }
   .lightyear figure { margin: .9rem 0 1.2rem }
   .lightyear figure div { overflow-x: visible }
-  .lightyear img { max-height: 22cm; object-fit: contain; object-position: left }
+  .lightyear img { zoom: .8 }
+  .lightyear pre.whole { break-inside: avoid }
 }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_MOST_ROWS_ON_A_PAGE = 25
+_LETTERS = 132  # across a printed page
 
 
 class Picture(NamedTuple):
@@ -65,12 +69,12 @@ def whole(name: str, content: str) -> str:
 def body(name: str, sections: Sections, pictures: Sequence[Picture], recipe: Recipe) -> str:
     numbers = count(1)
     parts = {title: [_table(next(numbers), one) for one in own] for title, own in sections.items()}
-    parts["Setup"].append(f"<p>{escape(recipe.words)} To repeat the study:</p>")
-    parts["Setup"].append(f"<pre>{escape(recipe.commands)}</pre>")
-    terms = parts.pop("Terms")
+    commands = f'<pre class="whole">{escape(recipe.commands)}</pre>'
+    parts["Setup"].insert(1, f"<p>{escape(recipe.words)} To repeat the study:</p>{commands}")
+    appendix = parts.pop("Appendix")
     shown = [one for one in pictures if one.file.stem != "overview"]  # it repeats two others
-    parts |= {"Figures": list(map(_picture, count(1), shown)), "Terms": terms}
-    parts[recipe.file] = [f"<pre>{escape(recipe.content)}</pre>"] * bool(recipe.file)
+    parts |= {"Figures": list(map(_picture, count(1), shown)), "Appendix": appendix}
+    parts[recipe.file] = [f'<pre class="file">{escape(recipe.content)}</pre>'] * bool(recipe.file)
     return "\n".join(
         [
             f'<style>{_STYLE}</style>\n<main class="lightyear">\n<h1>{escape(name)}</h1>',
@@ -93,10 +97,8 @@ def markdown(sections: Sections, recipe: Recipe) -> str:
 
 def _table(number: int, table: Table) -> str:
     kind = ' class="wraps"' * table.wraps
-    pieces = "".join(f"<div{kind}>{formats.html(piece)}</div>" for piece in table.pieces())
-    return _captioned(
-        f"Table {number}", table.title, pieces, len(table.rows) <= _MOST_ROWS_ON_A_PAGE
-    )
+    pieces = "".join(f"<div{kind}>{formats.html(piece)}</div>" for piece in table.pieces(_LETTERS))
+    return _captioned(f"Table {number}", table.caption, pieces, table.is_short)
 
 
 def _picture(number: int, picture: Picture) -> str:

@@ -39,6 +39,7 @@ _NOUNS = {
     "eval.metric": "metric",
     "eval.also": "further metrics",
 }
+_MOST_VALUES = 8
 _OBVIOUS = ("data", "model", "train", "method")  # their keys need no table's name in front
 _WITHOUT_EFFECT = ("seed", "compute.", "checkpoint.", "eval.details", "eval.cases")
 
@@ -61,10 +62,15 @@ def value_of(value: Any) -> str:
 
 def phrase(key: str, values: list[Any]) -> str:
     """Such as "learning rate 0.1 or 0.01"."""
-    texts = list(dict.fromkeys(map(value_of, values)))
-    if key == "attack.clients":
-        texts = [f"with ids {value_of(v)}" if isinstance(v, list) else str(v) for v in values]
-    return f"{noun(key)} {listed(list(dict.fromkeys(texts)), 'or', most=8)}"
+    write = _attackers if key == "attack.clients" else value_of
+    texts = list(dict.fromkeys(map(write, values)))
+    if len(texts) > _MOST_VALUES and all(type(value) in (int, float) for value in values):
+        return f"{noun(key)} {len(texts):,} values from {min(values):g} to {max(values):g}"
+    return f"{noun(key)} {listed(texts, 'or', _MOST_VALUES)}"
+
+
+def _attackers(value: Any) -> str:
+    return f"with the ids {value_of(value)}" if isinstance(value, list) else str(value)
 
 
 def listed(words: list[str], last: str = "and", most: int = 12) -> str:

@@ -66,10 +66,11 @@ def sites(differences: Differences) -> Iterator[Table]:
         yield Table(title, ["site", *_SPLITS[: len(splits[0])], "all"], body, 1)
 
 
-def terms(differences: Differences) -> Table | None:
+def terms(differences: Differences) -> Iterator[Table]:
     said = (phrases.explanations(differences.keys, own) for own in differences.settings.values())
     body = [text.split(": ", 1) for text in dict.fromkeys(text for own in said for text in own)]
-    return Table("The terms.", ["term", "meaning"], body, 2, wraps=True) if body else None
+    if body:
+        yield Table("The methods, attacks and options.", ["term", "meaning"], body, 2, wraps=True)
 
 
 def _settings(differences: Differences, topic: str) -> str:
@@ -87,12 +88,18 @@ def _settings(differences: Differences, topic: str) -> str:
         if not (f"{topic.lower()}.name" in varied and key in varied)
         or key.endswith((".name", "attack.clients"))
     ]
-    said = [
-        "; ".join(differences.phrase(k, differences.groups) for k in keys if (k in varied) == side)
-        for side in (False, True)
-    ]
-    common = f"{said[0][:1].upper()}{said[0][1:]}." if said[0] else ""
-    return f"{common} Where they apply, the cells differ in: {said[1]}." if said[1] else common
+    return " ".join(_setting(differences, key, topic) for key in keys)
+
+
+def _setting(differences: Differences, key: str, topic: str) -> str:
+    name, groups = phrases.noun(key), differences.groups
+    values = differences.phrase(key, groups).removeprefix(f"{name} ")
+    if any(key in group.tuned for group in groups):
+        values = "see Tuning"
+    elif key in (*differences.by_row, *differences.by_column):
+        side = "row" if key in differences.by_row else "column"
+        values += f", by {side}" if differences.takes_several(key) else f", in some {side}s"
+    return f"{values}." if name == topic.lower() else f"{name[0].upper()}{name[1:]}: {values}."
 
 
 def _examples(differences: Differences) -> dict[str, Run]:
@@ -122,8 +129,10 @@ def _samples(run: Run) -> str:
     if "image" not in about:
         return ""
     *sides, last = about["image"]
-    inputs = f"of {'×'.join(map(str, sides))} pixels in {counted(last, 'channel')}"
-    if sides in ([], [1, 1]):
+    inputs = f"images of {'×'.join(map(str, sides))} pixels in {counted(last, 'channel')}"
+    if len(sides) == 3:
+        inputs = inputs.replace("images", "volumes").replace("pixels", "voxels")
+    elif sides in ([], [1, 1]):
         inputs = f"rows of {counted(last, 'feature' if sides else 'token')}"
     names, task = about["classes"], about["task"].replace("_", "-")
     kind = {"regression": "target", "multilabel": "label", "next-token": "token"}.get(task)
@@ -149,7 +158,7 @@ def _sizes(run: Run) -> str:
     splits = [f"{count:,} {name}" for count, name in zip(sizes["splits"], _SPLITS, strict=True)]
     text = f"Together the clients hold {listed(splits)} samples."
     if sizes["patients"]:
-        text += f" Each of {counted(sizes['patients'], 'patient')} stays in one split."
+        text += " No patient is in two splits."
     if sizes["global_test"]:
         where = "of the held-out sites" if sizes["held_out"] else "of the source's test set"
         text += f" The global model is scored on the {sizes['global_test']:,} samples {where}."

@@ -22,14 +22,19 @@ def paired_test(ours: BySeed, theirs: BySeed) -> Any:
 
 
 def best_of(merits: Mapping[T, BySeed]) -> list[T]:
-    """The one of highest mean, and those that cannot be told from it. One alone is no best."""
+    """The one of highest mean, and then those that cannot be told from it.
+
+    One alone is no best. Where none has two seeds there is no test, and only the highest counts.
+    """
     means = {name: statistics.fmean(own.values()) for name, own in merits.items() if own}
     if len(merits) < 2 or not means:
         return []
-    top = max(means, key=means.__getitem__)
+    top, has_seeds = max(means, key=means.__getitem__), max(map(len, merits.values())) > 1
 
     def is_level(name: T) -> bool:
+        if len(merits[name].keys() & merits[top].keys()) < 2 and has_seeds:
+            return True
         test = paired_test(merits[name], merits[top])
         return bool(means[name] == means[top] or (test is not None and test.pvalue >= LEVEL))
 
-    return list(filter(is_level, means))
+    return [top, *(name for name in means if name != top and is_level(name))]

@@ -2,10 +2,10 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lightyear_jax.core import scores
 from lightyear_jax.core.errors import InputError, suggest
@@ -13,15 +13,20 @@ from lightyear_jax.reporting import significance
 from lightyear_jax.reporting.phrases import noun, phrase
 from lightyear_jax.reporting.results import Group
 
+T = TypeVar("T")
 PROBLEMS = ("diverged", "refused", "failed", "missing")
 Merits = Callable[[Group], dict[int, float]]
 """A cell's number in each seed, signed so that more is better."""
 
-_PAGE_WIDTH = 118  # letters
+_FEW_ROWS = 25
 
 
 class Bold(str):
     """A cell that is among the best of its column."""
+
+
+class Best(Bold):
+    """The best of its column."""
 
 
 class Column(NamedTuple):
@@ -32,22 +37,36 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`wraps` if its cells are prose, which may take several lines."""
+    """Rows of text, whose first `label_columns` name them.
+
+    Attributes:
+      wraps: whether its last cells are prose, which may take several lines.
+      bold: what its bold cells are, for the formats that show them.
+    """
 
     title: str
     header: list[str]
     rows: list[list[str]]
     label_columns: int
     wraps: bool = False
+    bold: str = ""
 
-    def pieces(self) -> Iterator["Table"]:
-        """Its columns in turn, as many as fit across a printed page, each time with the labels."""
+    @property
+    def caption(self) -> str:
+        return self.title + self.bold
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.rows) <= _FEW_ROWS
+
+    def pieces(self, letters: int) -> Iterator["Table"]:
+        """Its columns in turn, as many as fit in so many `letters`, each time with the labels."""
         lines, labels = [self.header, *self.rows], self.label_columns
         widths = [
             3 + max(*map(len, header.split() or [""]), *map(len, cells), 0)
             for header, *cells in zip(*lines, strict=True)
         ]
-        room, start = _PAGE_WIDTH - sum(widths[:labels]), labels
+        room, start = letters - sum(widths[:labels]), labels
         for end in range(labels + 1, len(widths)) if not self.wraps else ():
             if sum(widths[start : end + 1]) > room:
                 yield self._columns(start, end)
@@ -103,7 +122,7 @@ class Layout:
         body = [[*row, *(cells.get((row, column), "") for column in columns)] for row in rows]
         title += f" Columns: {', '.join(map(noun, self.columns))}." if self.columns else ""
         header = [*map(noun, self.rows), *(column or "result" for column in columns)]
-        return Table(title + bold_means(body, groups), header, body, len(self.rows))
+        return Table(title, header, body, len(self.rows), bold=bold_means(body, groups))
 
     def listing(
         self, title: str, groups: list[Group], columns: list[Column], wraps: bool = False
@@ -115,7 +134,7 @@ class Layout:
         body = [[*(g.names[key] for key in keys), *(own[g] for own in texts)] for g in groups]
         within = f" at each {' and '.join(map(noun, self.columns))}" if self.columns else ""
         header = [*map(noun, keys), *(column.header for column in columns)]
-        return Table(title + bold_means(body, groups, within), header, body, len(keys), wraps)
+        return Table(title, header, body, len(keys), wraps, bold_means(body, groups, within))
 
     def _marked(self, groups: list[Group], column: Column) -> dict[Group, str]:
         texts, rivals = {group: column.cell(group) for group in groups}, defaultdict(list)
@@ -123,20 +142,24 @@ class Layout:
             rivals[self.column_of(group)].append(group)
         for own in rivals.values() if column.merits else ():
             assert column.merits
-            best = significance.best_of({group: column.merits(group) for group in own})
-            texts |= {group: Bold(texts[group]) for group in best}
+            texts |= emphasised(texts, {group: column.merits(group) for group in own})
         return texts
 
 
+def emphasised(texts: Mapping[T, str], merits: Mapping[T, significance.BySeed]) -> dict[T, Bold]:
+    best = significance.best_of(merits)
+    return {name: (Bold if place else Best)(texts[name]) for place, name in enumerate(best)}
+
+
 def bold_means(body: list[list[str]], groups: list[Group], within: str = "") -> str:
-    """The sentence that ends the title of a table with bold cells."""
+    """The sentence that ends the caption of a table with bold cells."""
     if not any(isinstance(cell, Bold) for row in body for cell in row):
         return ""
-    if max(len(group.done) for group in groups) < 2:
+    if all(len(group.done) < 2 for group in groups):
         return f" Bold is the best of a column{within}; one seed cannot tell if its lead is real."
     return (
-        f" Bold is the best of a column{within}, and any that a paired t-test over the seeds "
-        f"cannot tell from it (p ≥ {significance.LEVEL})."
+        f" Bold are the best of a column{within}, in italics, and any that a paired t-test over "
+        f"the seeds cannot tell from it (p ≥ {significance.LEVEL})."
     )
 
 

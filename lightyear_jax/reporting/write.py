@@ -96,9 +96,9 @@ def report(
     apart = list(differences.tables())
     opening = [setup.table(differences, runs, _chosen_by(board, metric, goal))]
     sections = {
-        "Setup": [*opening, *setup.sites(differences), *apart],
+        "Setup": [*opening, *setup.sites(differences), *(one for one in apart if one.is_short)],
         "Results": [*main, *further],
-        "Terms": list(filter(None, [setup.terms(differences)])),
+        "Appendix": [*(one for one in apart if not one.is_short), *setup.terms(differences)],
     }
     recipe = repeating.of(folder, runs, flags | {"against": against, "cases": cases})
 
@@ -151,7 +151,7 @@ def _answers(board: Scoreboard, metric: str, goal: Target | None) -> list[Table]
 
 
 def _chosen_by(board: Scoreboard, metric: str, goal: Target | None) -> str:
-    score = board.meaning("validation_mean").removesuffix(" (%)")
+    score = f"mean validation {board.name().removesuffix(' (%)')} of the honest clients"
     is_timed = any("simulated_seconds" in r.lines[-1] for g in board.groups for r in g.done)
     if goal and is_timed and metric in _VALIDATED:
         return f"the least simulated time until the {score} reaches the target"

@@ -43,7 +43,8 @@ def has(row, **values):
 def test_worked_scores_of_classes():
     card = card_of([0, 0, 1, 1, 1, 0], np.eye(3)[[0, 1, 1, 1, 0, 0]], [0, 0, 0, 0, 1, 1])
     rows = by_place(card)
-    assert has(rows["client", "north", "b"], true=2, predicted=3, recall=1, f1=0.8, iou=2 / 3)
+    assert has(rows["client", "north", "b"], true=2, predicted=3, recall=1, f1=0.8)
+    assert not any("iou" in row for row in rows.values())
     assert has(rows["site", "south", "b"], recall=0, precision=None)
     assert has(rows["pooled", None, "c"], true=0, recall=None, f1=None)
     assert has(rows["pooled", None, None], accuracy=4 / 6, recall=2 / 3, samples=6)
@@ -157,9 +158,9 @@ def finals(sweep, variant):
 @pytest.mark.usefixtures("no_figures")
 def test_less_error_is_better_and_no_percentage(lightyear, sweep):
     output = lightyear("report", sweep, "--target", 50, "--best")[1]
-    assert "train.lr = 0.05" in output
-    assert "mae at the round" in output
-    assert f"| still | {finals(sweep, 'still').mean():.4g} ±" in read_table(sweep / "table.md")
+    assert "learning rate 0.05" in output
+    assert "MAE at the round" in output
+    assert f"| still | 2 | {finals(sweep, 'still').mean():.4g} ±" in read_table(sweep / "table.md")
     assert "(3; 3 never reached) |" in read_table(sweep / "table.md")
 
 

@@ -57,8 +57,8 @@ def test_tables_and_figures(lightyear, folder, figures):
         assert expected in output
     markdown, latex = (read_table(folder / f"table.{kind}") for kind in ("md", "tex"))
     assert r"| =50% of a_b \& \<c\> \| \$d\$ | 70.0 ± 14.1 (2) | 70.0 ± 14.1 (2) |" in markdown
-    assert "| 60.0 ± 14.1 (2) |" in markdown, "the worst client"
-    assert "| 10.0 ± 0.0 (2) |" in markdown, "the deviation across clients"
+    assert "| clients | mean | worst client | deviation |" in markdown
+    assert "| 2 | 70.0 ± 14.1 (2) | 60.0 ± 14.1 (2) | 10.0 ± 0.0 (2) |" in markdown
     assert r"=50\% of a\_b \& \textless{}c\textgreater{} \textbar{} \$d\$ & 70.0 $\pm$" in latex
     with (folder / "table.csv").open() as file:
         row = next(row for row in csv.DictReader(file) if row["metric"] == "rounds_to_target")

@@ -27,7 +27,9 @@ from lightyear_jax.methods import (
 
 
 class FedFomo(PeerRule):
-    """Average the models θ_j by max(0, w_j), where w_j = (L(θ°) − L(θ_j))/‖θ_j − θ°‖.
+    """Average with the neighbours by how far each lowers one's validation loss.
+
+    Average the models θ_j by max(0, w_j), where w_j = (L(θ°) − L(θ_j))/‖θ_j − θ°‖.
 
     θ° is the own model before its last training, and L the validation loss. A peer downloads the
     models of highest affinity P_ij, which starts as I and gains w_j. Its own is a candidate too.

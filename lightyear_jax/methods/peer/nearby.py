@@ -35,7 +35,9 @@ class NearbyRule(PeerRule):
 
 
 class Balance(NearbyRule):
-    """Accept j if ‖θ_j − θ_i‖ ≤ r e^(−κt/T) ‖θ_i‖, and move halfway to the mean of the accepted.
+    """Average with the neighbours whose models lie near one's own.
+
+    Accept j if ‖θ_j − θ_i‖ ≤ r e^(−κt/T) ‖θ_i‖, and move halfway to the mean of the accepted.
 
     BALANCE (Fang et al., 2024).
     """
@@ -55,7 +57,9 @@ class Balance(NearbyRule):
 
 
 class ScClip(NearbyRule):
-    """θ_i ← θ_i + Σ_j W_ij clip(θ_j − θ_i, r), with Metropolis weights W.
+    """Move towards each neighbour, by no more than a fixed distance.
+
+    θ_i ← θ_i + Σ_j W_ij clip(θ_j − θ_i, r), with Metropolis weights W.
 
     Self-centred clipping (He, Karimireddy and Jaggi, 2022).
     """
@@ -79,7 +83,9 @@ class ScClip(NearbyRule):
 
 
 class CsPlus(NearbyRule):
-    """θ_i += η Σ_j W_ij clip(θ_j − θ_i, r_i), where r_i clips twice the attackers' weight.
+    """Move towards each neighbour, with the farthest ones clipped.
+
+    θ_i += η Σ_j W_ij clip(θ_j − θ_i, r_i), where r_i clips twice the attackers' weight.
 
     CS+ (Gaucher, Dieuleveut and Hendrikx, 2025).
     """

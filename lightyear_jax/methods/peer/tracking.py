@@ -27,7 +27,9 @@ _PLAIN_SGD = {"train.optimizer": "sgd", "train.lr": 0.01}
 
 
 class GradientTracking(PeerRule):
-    """θ_i ← Σ_j W_ij (θ_j − Kη y_j), where y_i follows the mean gradient of all peers.
+    """Peers average, and each steps along its estimate of the mean gradient of all.
+
+    θ_i ← Σ_j W_ij (θ_j − Kη y_j), where y_i follows the mean gradient of all peers.
 
     A peer adds a correction c_i to each gradient. Then y_i = −Δ_i/(Kη), c_i += Σ_j W_ij y_j − y_i.
     With one step a round that is y_i ← Σ_j W_ij y_j + g_i − the last g_i. A message holds the
@@ -67,7 +69,9 @@ class GradientTracking(PeerRule):
 
 
 class QgMomentum(PeerRule):
-    """Step along g + βm, and average; then m ← βm + (1 − β)(θ − θ⁺)/(Kη), over the whole round.
+    """Peers average, with a momentum that follows the averaged steps.
+
+    Step along g + βm, and average; then m ← βm + (1 − β)(θ − θ⁺)/(Kη), over the whole round.
 
     Quasi-global momentum (Lin et al., 2021).
     """

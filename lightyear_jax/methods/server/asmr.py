@@ -8,7 +8,10 @@ from lightyear_jax.methods import Cohort, ServerRule, trees
 
 
 class Asmr(ServerRule):
-    """Sort by r_k = 1/mean_j (1 − cos(θ_k, θ_j)), drop all below the widest gap, and average."""
+    """A server drops the models that point in an unusual direction.
+
+    Sort by r_k = 1/mean_j (1 − cos(θ_k, θ_j)), drop all below the widest gap, and average.
+    """
 
     def weigh(self, cohort: Cohort) -> Array:
         finite = cohort.finite

@@ -21,7 +21,9 @@ _CONCURRENCY = 100
 
 
 class FedBuff(AveragingRule):
-    """θ ← θ + the mean of Δ_k/√(1 + τ_k), over the next few updates to arrive, each τ_k rounds old.
+    """A server averages the next few updates to arrive, and trusts stale ones less.
+
+    θ ← θ + the mean of Δ_k/√(1 + τ_k), over the next few updates to arrive, each τ_k rounds old.
 
     Nguyen et al., 2022. `clients_per_round` is the size of its buffer.
     """
@@ -40,7 +42,9 @@ class FedBuff(AveragingRule):
 
 
 class FedAsync(ServerRule):
-    """θ ← (1 − a)θ + aθ_k for each model that arrives, with a = mixing/(1 + τ)^exponent.
+    """A server mixes in each model as it arrives, and trusts stale ones less.
+
+    θ ← (1 − a)θ + aθ_k for each model that arrives, with a = mixing/(1 + τ)^exponent.
 
     Xie, Koyejo and Gupta, 2019. A round is one arrival, and τ is its age in rounds.
     """

@@ -19,7 +19,10 @@ from lightyear_jax.methods import (
 
 
 class Elastic(AveragingRule):
-    """θ += (1 + τ − Ω/max Ω) ⊙ Σ p_k Δ_k, where Ω is how sensitive the outputs are to a weight."""
+    """FedAvg, with smaller steps in the weights that the outputs are most sensitive to.
+
+    θ += (1 + τ − Ω/max Ω) ⊙ Σ p_k Δ_k, where Ω is how sensitive the outputs are to a weight.
+    """
 
     tau: float = option(0.5, "the boost of the least sensitive weights", ge=0)
     smoothing: float = option(0.95, "decay of the moving mean over batches", ge=0, lt=1)

@@ -33,7 +33,9 @@ _ROWS_AT_ONCE = 4096
 
 
 class Fed3R(Algorithm):
-    """W = (Σ Z_kᵀZ_k + λI)⁻¹ Σ Z_kᵀY_k, with each class's column scaled to unit length.
+    """A ridge regression on frozen features, from sums that the clients send once.
+
+    W = (Σ Z_kᵀZ_k + λI)⁻¹ Σ Z_kᵀY_k, with each class's column scaled to unit length.
 
     Z_k holds the inputs of the final layer, and Y_k one-hot labels. Each client sends its two terms
     once, and the bias is zero. The sums are kept as the triangular factor of [Z Y], since float32

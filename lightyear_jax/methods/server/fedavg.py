@@ -8,7 +8,7 @@ Weighting = Literal["size", "uniform", "fedvg"]
 
 
 class FedAvg(AveragingRule):
-    """θ ← θ + Σ p_k Δ_k.
+    """A server averages the clients' updates: θ ← θ + Σ p_k Δ_k.
 
     McMahan et al., 2017.
     """

@@ -17,7 +17,10 @@ from lightyear_jax.methods import (
 
 
 class FedDyn(AveragingRule):
-    """Train on loss − ⟨h_k, w⟩ + (a/2)‖w − θ‖²; h_k −= aΔ_k; θ ← mean θ_k − (mean of all h_k)/a."""
+    """FedAvg, with a local penalty that pulls each client's optimum to the global one.
+
+    Train on loss − ⟨h_k, w⟩ + (a/2)‖w − θ‖²; h_k −= aΔ_k; θ ← mean θ_k − (mean of all h_k)/a.
+    """
 
     weighting: Literal["size", "uniform", "fedvg"] = same_as(
         AveragingRule, "weighting", default="uniform"

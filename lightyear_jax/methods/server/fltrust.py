@@ -10,7 +10,10 @@ from lightyear_jax.methods import Cohort, Info, Median, Needs, Tree, keys, optio
 
 
 class FlTrust(Median):
-    """Weigh by max(0, cos(Δ_k, Δ₀)), each at the length of Δ₀, which the server trains itself."""
+    """A server trusts an update as far as it agrees with one that it trains itself.
+
+    Weigh by max(0, cos(Δ_k, Δ₀)), each at the length of Δ₀, which the server trains itself.
+    """
 
     root: int = option(100, "samples of the server's validation set that it trains on", ge=1)
     rate: float = option(1.0, "factor on the step", gt=0)

@@ -62,7 +62,9 @@ class GeometricMedian(Median):
 
 
 class CenteredClipping(Median):
-    """From the last round's v: v ← v + mean clip(Δ_k − v, r). Then θ += v.
+    """A server clips each update around its last step, and averages.
+
+    From the last round's v: v ← v + mean clip(Δ_k − v, r). Then θ += v.
 
     Karimireddy, He and Jaggi, 2021.
     """

@@ -18,7 +18,10 @@ from lightyear_jax.methods import (
 
 
 class Scaffold(AveragingRule):
-    """Add c − c_k to each local gradient; then c_k ← c_k − c − Δ_k/(steps × lr)."""
+    """FedAvg, with control variates that correct each client's drift.
+
+    Add c − c_k to each local gradient; then c_k ← c_k − c − Δ_k/(steps × lr).
+    """
 
     weighting: Literal["size", "uniform", "fedvg"] = same_as(
         AveragingRule, "weighting", default="uniform"

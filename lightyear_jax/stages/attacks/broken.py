@@ -14,7 +14,7 @@ from lightyear_jax.stages import Attack, Attacker, option
 
 
 class Noise(Attack):
-    """θ ⊙ (1 + s z), or θ + s z, for standard normal z."""
+    """The attacker's own model with noise: θ ⊙ (1 + s z), or θ + s z, for standard normal z."""
 
     reads_updates = False
 
@@ -30,7 +30,7 @@ class Noise(Attack):
 
 
 class SignFlip(Attack):
-    """−a θ."""
+    """The attacker's own model with its sign flipped: −a θ."""
 
     reads_updates = False
 
@@ -66,7 +66,7 @@ class Dynamic(Attack):
 
 
 class Head(Attack):
-    """θ with its final layer times −5, which the logits score cannot see."""
+    """The attacker's own model with its final layer times −5, which the logits score cannot see."""
 
     reads_updates = False
 

@@ -67,7 +67,9 @@ class Alie(Attack):
 
 
 class MinMax(Attack):
-    """μ − γu, as far from any honest update as two of those are from each other.
+    """The honest mean update, moved as far as the honest ones lie apart.
+
+    μ − γu, as far from any honest update as two of those are from each other.
 
     Min-max (Shejwalkar and Houmansadr, 2021).
     """
@@ -87,7 +89,9 @@ class MinMax(Attack):
 
 
 class MinSum(Attack):
-    """μ − γu, with the summed squared distances of the most outlying honest update.
+    """The honest mean update, moved until it is as outlying as an honest one.
+
+    μ − γu, with the summed squared distances of the most outlying honest update.
 
     Min-sum (Shejwalkar and Houmansadr, 2021).
     """

@@ -14,7 +14,9 @@ _GROWTH, _SHRINKAGE = 2.0, 0.8
 
 
 class Dissensus(Attack):
-    """To receiver i, θ_i − ε Σ_k W_ik (θ_k − θ_i)/b_i, which at ε = 1 cancels its average.
+    """A message for each receiver that cancels what its honest neighbours sent.
+
+    To receiver i, θ_i − ε Σ_k W_ik (θ_k − θ_i)/b_i, which at ε = 1 cancels its average.
 
     Dissensus (He, Karimireddy and Jaggi, 2022).
     """

@@ -143,7 +143,9 @@ class Backdoor(Triggered):
 
 
 class ModelReplacement(Triggered):
-    """θ + γ(X − θ)/f for a backdoored X, so that a mean of n models becomes about X.
+    """A backdoored model, scaled up so that it replaces the mean.
+
+    θ + γ(X − θ)/f for a backdoored X, so that a mean of n models becomes about X.
 
     Model replacement (Bagdasaryan et al., 2020).
     """
@@ -164,7 +166,7 @@ class ModelReplacement(Triggered):
 
 
 class ClassDrop(Attack):
-    """θ with one class's bias at −10,000."""
+    """The attacker's own model, with one class's bias at −10,000."""
 
     measure_name = "target_recall"
     needs_classes = True
