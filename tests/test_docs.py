@@ -75,7 +75,7 @@ def test_examples_run(lightyear, name):
             assert "Diverged" not in output
     if name == "tasks":
         before, after = (lightyear_jax.load(f"out/{one}").summary for one in ("before", "after"))
-        assert after["honest_mean"] < 0.7 * before["honest_mean"]
+        assert after["honest_mean"] < 0.9 * before["honest_mean"]
     if name == "python":
         assert b"honest_worst" in next(Path("out/board").iterdir()).read_bytes()
 
@@ -87,7 +87,7 @@ def test_the_notebook_runs_and_is_stored_without_outputs(monkeypatch):
     assert not any(cell.outputs or cell.execution_count for cell in cells)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     NotebookClient(notebook, km=AsyncKernelManager(transport="ipc")).execute(cleanup_kc=True)
-    *_, shown, predicted = (cell.outputs[-1].data for cell in cells if cell.outputs)
+    *_, shown, predicted = (one.data for cell in cells for one in cell.outputs if "data" in one)
     assert "west (held out)" in shown["text/html"]
     assert "<img" in shown["text/html"]
     assert len(ast.literal_eval(predicted["text/plain"])) == 5

@@ -14,7 +14,8 @@ from lightyear_jax.config.dotted import PARTITION_NAMES, DottedKeys
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core import options
 from lightyear_jax.core.errors import InputError, warn
-from lightyear_jax.data import sources, tokens
+from lightyear_jax.core.tasks import Task
+from lightyear_jax.data import next_tokens, sources, tokens
 from lightyear_jax.data.dataset import Dataset
 from lightyear_jax.data.options import MAX_CLIENTS, DataOptions
 from lightyear_jax.data.splits import read_partition
@@ -75,6 +76,8 @@ def load(config: Config, loaded: Datasets | None = None) -> LoadedConfig:
     if _wants_tokens(config, dataset):
         data = data.replace(tokens=True)
         dataset = dataset_of(config.data_source, data)
+    if dataset.task is Task.NEXT_TOKEN:
+        dataset = next_tokens.widened(dataset, config.model.options.get("vocab_size"))
     settled = data.replace(**_clients(config, dataset))
     config = dataclasses.replace(config, data=settled, **suitability.settled(config, dataset))
     suitability.check(config, dataset)

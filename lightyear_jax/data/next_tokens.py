@@ -1,18 +1,19 @@
 """Labels that give the next token at each position of a row, and the padding among them."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from lightyear_jax.core.errors import InputError
 from lightyear_jax.data import tokens
-from lightyear_jax.data.dataset import MAX_CLASSES, Dataset, Rows
+from lightyear_jax.data.dataset import Dataset, Rows
 from lightyear_jax.data.options import DataOptions
 
 PADDING = tokens.MOST
 """The label of a position that no loss or score counts. No model has so many logits."""
 
-_LEAST_PADDED_ROWS = 3
+_LEAST_PADDED_ROWS, _MOST_TOKENS = 3, 1_000_000
 
 
 def are_meant(x: Rows, y: Any, options: DataOptions) -> bool:
@@ -41,10 +42,18 @@ def dataset_of(x: Rows, y: Any, options: DataOptions, origin: str) -> Dataset:
     if not (is_scored := (y != PADDING).any(1)).all():
         raise InputError(f"Row {is_scored.argmin()} of {origin} has only padding. Remove it.")
     vocabulary = 1 + int(max(x.max(), y[y != PADDING].max()))
-    if vocabulary > 10 * MAX_CLASSES:
+    if vocabulary > _MOST_TOKENS:
         raise InputError(f"{origin} has the token {vocabulary - 1:,}. Number the tokens from 0.")
     coding = {"vocabulary": vocabulary, "padding": padding, "is_causal": is_moved}
     return Dataset(x, y, tuple(map(str, range(vocabulary))), coding=coding)
+
+
+def widened(dataset: Dataset, size: object) -> Dataset:
+    """With a class for each token of a model whose vocabulary has that `size`."""
+    if not (isinstance(size, int) and len(dataset.classes) < size <= _MOST_TOKENS):
+        return dataset
+    coding = dataset.coding | {"vocabulary": size}
+    return dataclasses.replace(dataset, classes=tuple(map(str, range(size))), coding=coding)
 
 
 def _fit(x: Rows, y: Any) -> bool:

@@ -127,13 +127,20 @@ def _adapt(source: Any, arguments: dict[str, Any], image: tuple[int, ...]) -> Mo
             "Pass one, or return one from the factory."
         )
     factory: Callable[..., Any] = partial(plugins.call, source, section="model")
+    taken = plugins.signature_of(source).parameters
+    if "vocab_size" in taken and not _takes(taken, "num_classes"):  # as a language model does
+        arguments = {name: one for name, one in arguments.items() if name != "num_classes"}
     if inspect.isclass(source):  # its mode is set for each call
         arguments = modes.flags(plugins.required(source), train=False) | arguments
-    if "rngs" in plugins.signature_of(source).parameters:
+    if "rngs" in taken:
         from lightyear_jax.models.nnx_adapter import NnxModel
 
         return NnxModel(lambda rngs: factory({**arguments, "rngs": rngs}), image)
     return _adapt(factory(arguments), arguments, image)
+
+
+def _takes(parameters: Mapping[str, inspect.Parameter], name: str) -> bool:
+    return name in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
 
 
 def looks_up_its_input(model: Model) -> bool:

@@ -38,7 +38,7 @@ class Report:
     @cached_property
     def table(self) -> "DataFrame":
         """`table.csv`: a row for each cell and score."""
-        return self._frame("table")
+        return self._frame("table").astype({"clients": "Int64"})
 
     @cached_property
     def tidy(self) -> "DataFrame":

@@ -64,6 +64,4 @@ class LSTM(nn.Module):
         x = nn.Embed(self.vocab_size, self.embedding)(tokens)
         for _ in range(self.depth):
             x = nn.RNN(nn.OptimizedLSTMCell(self.hidden))(x)
-        if self.every_position:
-            return nn.Dense(self.vocab_size, name="head")(x)
-        return nn.Dense(self.num_classes, name="head")(x[:, -1])
+        return nn.Dense(self.num_classes, name="head")(x if self.every_position else x[:, -1])

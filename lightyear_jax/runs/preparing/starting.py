@@ -7,6 +7,7 @@ import numpy as np
 
 from lightyear_jax.config.resolved import Config
 from lightyear_jax.core.errors import InputError, warn
+from lightyear_jax.core.tasks import Task
 from lightyear_jax.core.trees import Tree
 from lightyear_jax.data import statistics
 from lightyear_jax.data.dataset import Dataset, Rows
@@ -42,6 +43,8 @@ def _pretrained(config: Config, dataset: Dataset, model: Model) -> tuple[Tree, S
                 "Make them the same, in the same order."
             )
     theirs = about["classes"] if about["task"] == dataset.task else []
+    if about["task"] == dataset.task == Task.NEXT_TOKEN:  # a token is itself in any data
+        theirs = list(dataset.classes)
     weights, order = exported.read(file, model, theirs, dataset.classes)
     targets = None
     if order and about["target_scale"]:
