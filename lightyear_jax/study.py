@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from lightyear_jax.config import dotted
 from lightyear_jax.config.grid import Plan
 from lightyear_jax.core.errors import warn
 from lightyear_jax.core.scores import counted
+from lightyear_jax.host import files
 from lightyear_jax.reporting.findings import Report
 from lightyear_jax.reporting.write import report
 from lightyear_jax.runs.running import sweep as sweeps
@@ -42,8 +42,10 @@ def sweep(
     >>> sweep(config | {"grid": {"seed": [0, 1]}}, "out/study").runs.status.tolist()
     ['done', 'done']
     """
-    folder, part = Path(out).expanduser(), sweeps.shard_of(shard)
+    folder, part = files.folder_of(out), sweeps.shard_of(shard)
     objects = {"model": model, "data": data, "method": method, "attack": attack, "stages": stages}
     if failures := sweeps.sweep(Plan.of(config, overrides or {}, **objects), folder, part):
-        warn(f"{counted(failures, 'run')} of the sweep failed or were refused, as printed above.")
+        warn(
+            f"The sweep could not finish {counted(failures, 'run')}. The reasons are printed above."
+        )
     return report(folder) if part[1] == 1 else None

@@ -70,7 +70,7 @@ def _agree(labels: Rows, inputs: Rows) -> bool:
 
 
 def _listed(options: DataOptions) -> list[int]:
-    if not all(isinstance(one, float) and one.is_integer() for one in options.ignore or ()):
+    if not all(not isinstance(one, str) and one % 1 == 0 for one in options.ignore or ()):
         raise InputError("data.ignore lists the tokens of padding. Give whole numbers.")
     return [int(one) for one in options.ignore or ()]
 

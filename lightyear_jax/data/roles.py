@@ -63,6 +63,8 @@ def of(table: Table, options: DataOptions) -> Roles:
         if not getattr(roles, role):
             shared = roles.patient if role == "site" and roles.patient[1:] else []
             setattr(roles, role, _choose(table, rest + shared, role, has_features))
+    if options.task == "next_token":  # the text is its own label
+        roles.label = roles.label or roles.input
     if not roles.label:
         raise InputError(
             f"{table.origin} has no label among {_some(table.columns)}. "

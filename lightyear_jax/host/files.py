@@ -67,3 +67,9 @@ def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> Non
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def folder_of(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"The folder is {type(given).__name__}. Give its path.")
+    return Path(given).expanduser()

@@ -24,13 +24,9 @@ class Recipe(NamedTuple):
 
 
 def of(folder: Path, runs: list[Run], flags: dict[str, Any]) -> Recipe:
-    """`flags` are the options of this report."""
-    words = [
-        word
-        for flag, value in flags.items()
-        if value is not None and value is not False and value != []
-        for word in [f"--{flag}", *_arguments(value)]
-    ]
+    """`flags` are the options of this report. None and "" are those that were not given."""
+    given = {flag: value for flag, value in flags.items() if value not in (None, "")}
+    words = [f"--{flag}" + f"={value}" * (value is not True) for flag, value in given.items()]
     report = shlex.join(["lightyear", "report", "again", *words])
     is_sweep = (folder / "sweep.json").exists()
     file = AS_RUN if is_sweep else "config.toml"
@@ -46,12 +42,10 @@ def of(folder: Path, runs: list[Run], flags: dict[str, Any]) -> Recipe:
         text += " In this copy of it, paths are cut to their last parts: put those files beside it."
     if FROM_PYTHON in str(tables):
         text += f" What it marks as {FROM_PYTHON} was an object: pass that again, in Python."
+    if (runs[0].summary or {}).get("status") == "stopped":
+        text += f" A callback stopped the run after round {runs[0].entry['rounds']:,}."
     command = f"lightyear {'sweep' if is_sweep else 'run'} {file} --out again"
     return Recipe(text, f"{command}\n{report}", file, tomli_w.dumps(shown))
-
-
-def _arguments(value: Any) -> list[str]:
-    return [] if value is True else [",".join(value) if isinstance(value, list) else str(value)]
 
 
 def _tables(file: Path) -> dict[str, Any]:

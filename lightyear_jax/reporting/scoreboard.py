@@ -64,11 +64,12 @@ class Scoreboard:
             columns.append(Column(self._header(key), shown, self._merits(key)))
         if not prefix and any(group.epsilon for group in self.groups):
             columns.append(Column("ε", lambda g: "–" if g.epsilon is None else f"{g.epsilon:.3g}"))
-        title = (
-            f"Test {self.name(prefix)} at {self._when}: mean ± standard deviation (seeds). In each "
-            f"seed, the mean and the worst are of the honest {self._unit}s' own models, on their "
-            "own data."
-        )
+        title = f"Test {self.name(prefix)} at {self._when}: mean ± standard deviation (seeds)."
+        if first.endswith("honest_mean"):
+            title += (
+                f" In each seed, the mean and the worst are of the honest {self._unit}s' own "
+                "models, on their own data."
+            )
         if f"{prefix}held_out_mean" in keys:
             title += " The same models, and the global one, are scored on the held-out sites."
         return self.layout.listing(title, self.groups, columns)

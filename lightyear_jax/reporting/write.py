@@ -4,7 +4,6 @@ import numbers
 import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from lightyear_jax.core import scores
 from lightyear_jax.core.errors import InputError, suggest
@@ -67,8 +66,10 @@ def report(
     >>> report("out/start").table.query("metric == 'honest_mean'").clients.tolist()
     [2]
     """
-    folder, rows, columns = Path(folder).expanduser(), _keys(rows), _keys(columns)
-    flags = {"metric": metric, "target": target, "rows": rows, "columns": columns, "best": best}
+    folder, rows, columns = files.folder_of(folder), _keys(rows), _keys(columns)
+    flags = {"metric": metric, "target": target, "against": against}
+    flags |= {"rows": ",".join(rows), "columns": ",".join(columns)}
+    flags |= {name: True for name, is_on in {"best": best, "cases": cases}.items() if is_on}
     runs = results.read_runs(folder)
     metric = _metric(runs, metric)
     _check(runs, metric, target, cases)
@@ -84,7 +85,7 @@ def report(
     else:
         scalars.clear(folder / "tensorboard")
 
-    is_listed = not layout.columns and board.keys.get("", [])[:1] == [metric]
+    is_listed = not layout.columns and board.keys.get("", [])[:1] == [metric] == ["honest_mean"]
     main = [board.every_score("") if is_listed else board.main(metric)]
     main += _answers(board, metric, goal)
     if compared:
@@ -100,7 +101,7 @@ def report(
         "Results": [*main, *further],
         "Appendix": [*(one for one in apart if not one.is_short), *setup.terms(differences)],
     }
-    recipe = repeating.of(folder, runs, flags | {"against": against, "cases": cases})
+    recipe = repeating.of(folder, runs, flags)
 
     metrics = list(dict.fromkeys([metric, *(key for own in board.keys.values() for key in own)]))
     frames = {
@@ -159,7 +160,7 @@ def _chosen_by(board: Scoreboard, metric: str, goal: Target | None) -> str:
 
 
 def _keys(given: str | Sequence[str]) -> list[str]:
-    keys = given.split(",") if isinstance(given, str) else given
+    keys = given if isinstance(given, list | tuple) else str(given or "").split(",")
     return [key for key in map(str.strip, map(str, keys)) if key]
 
 

@@ -149,6 +149,7 @@ def test_a_sweep_takes_objects_and_keeps_the_start_apart_from_longer_runs(tmp_pa
         (lambda f, out: report(out), ["report"], "holds no sweep"),
         (lambda f, out: run(f, out, callback=3), None, "function of one argument"),
         (lambda f, out: run(f, out, callback=lambda: 0), None, "function of one argument"),
+        (lambda f, out: sweep(f, None), None, "Give its path"),
         (lambda f, out: sweep([f], out), None, "Give a mapping"),
         (lambda f, out: sweep({"grid": {"method.name": [Local()]}}, out), None, "each a variant"),
         (
@@ -157,7 +158,7 @@ def test_a_sweep_takes_objects_and_keeps_the_start_apart_from_longer_runs(tmp_pa
             "the sweep varies that key",
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_mistake_gets_the_commands_error_before_any_work(
     lightyear, tiny_file, tmp_path, call, words, message

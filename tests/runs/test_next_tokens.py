@@ -13,6 +13,7 @@ import pytest
 from scipy.special import log_softmax
 
 from lightyear_jax import InputError, report, run
+from lightyear_jax.config import parsing
 from lightyear_jax.data import sources
 from lightyear_jax.data.next_tokens import PADDING
 from lightyear_jax.data.options import DataOptions
@@ -33,7 +34,7 @@ def counting(rows=240, length=9):
 
 
 def labels_of(x, y, **options):
-    return sources.load({"x": x, "y": y}, DataOptions(**options)).y
+    return sources.load({"x": x, "y": y}, parsing.load({"data": options}).data).y
 
 
 class Bigram(nn.Module):
@@ -51,6 +52,7 @@ def test_each_way_to_save_the_labels_reads_alike(tmp_path):
     for y in (moved, np.where(moved, moved, -100), x, np.where(x, x, -100), x.astype(np.uint8)):
         np.testing.assert_array_equal(labels_of(x, y), wanted)
     np.testing.assert_array_equal(labels_of(x[:, :-1], x[:, 1:]), wanted[:, :-1])
+    np.testing.assert_array_equal(labels_of(x, None, task="next_token"), wanted)
     rows = [row[row > 0].tolist() for row in x]
     columns = {"input_ids": rows, "labels": rows, "attention_mask": [[1] * len(r) for r in rows]}
     pq.write_table(pa.table(columns), tmp_path / "train.parquet")
@@ -69,12 +71,12 @@ def test_what_is_unclear_is_refused_with_the_key_that_settles_it():
     x[:20, 1], x[:20, 2] = 0, 5
     with pytest.raises(InputError, match=r"token 0 fills the ends .* data\.ignore = \[0\]"):
         labels_of(x, x)
-    assert np.sum(labels_of(x, x, ignore=()) == PADDING) == len(x)
-    assert not np.any(labels_of(x, x, ignore=(0.0,)) == 0)
+    assert np.sum(labels_of(x, x, ignore=[]) == PADDING) == len(x)
+    assert not np.any(labels_of(x, x, ignore=[0]) == 0)
     tags = counting() % 3
     with pytest.raises(InputError, match="or to next_token"):
         labels_of(counting(), tags)
-    np.testing.assert_array_equal(labels_of(counting(), tags, task="next_token", ignore=()), tags)
+    np.testing.assert_array_equal(labels_of(counting(), tags, task="next_token", ignore=[]), tags)
     with pytest.raises(InputError, match="as inputs and as labels"):
         labels_of(x, x[:, 0], task="next_token")
 

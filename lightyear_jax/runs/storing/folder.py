@@ -34,7 +34,7 @@ class RunFolder:
     """`run.json` marks the folder as a run, and says which. It is written first, and only once."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = files.folder_of(path)
 
     @property
     def description(self) -> Record | None:
