@@ -30,7 +30,7 @@ from tests.helpers import TINY, flat, small_images
         ("rounds=many", "rounds = 'many' is not valid. Give a whole number"),
         ("rounds=2.5", "Give a whole number"),
         ("rounds=true", "Give a whole number"),
-        ("rounds=0", "at least 1"),
+        ("rounds=-1", "at least 0"),
         ("train.lr=-1", "train.lr = -1 is not valid. Give a number, at least 0"),
         ("train.lr=nan", "train.lr"),
         ("train.optimizer=adamm", "Did you mean adam?"),

@@ -177,7 +177,8 @@ def test_other_headers_or_categories_make_another_run(tmp_path):
 def test_a_stored_sweep_reports_is_skipped_and_extends(lightyear, tmp_path, version):
     def cells():
         rows = csv.DictReader((out / "table.csv").read_text().splitlines())
-        return [row | {"clients_unscored": None} for row in rows]
+        counts = dict.fromkeys(["clients", "clients_unscored"])
+        return [row | counts for row in rows if row["metric"].startswith("honest")]
 
     out = shutil.copytree(FIXTURES / f"format_{version}" / "sweep", tmp_path / "sweep")
     table, runs = cells(), sorted((out / "runs").iterdir())

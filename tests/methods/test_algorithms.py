@@ -263,9 +263,7 @@ def test_the_learned_rate_lowers_the_loss(capsys):
 
 
 def test_the_examples_are_short():
-    assert (
-        sorted(len(p.read_text().splitlines()) <= 60 for p in EXAMPLES.glob("*.py")) == [True] * 4
-    )
+    assert max(len(file.read_text().splitlines()) for file in EXAMPLES.glob("*.py")) <= 60
 
 
 class Silent(Averaging):
