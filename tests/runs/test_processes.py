@@ -65,6 +65,31 @@ def two_hosts(*words, caches=None, start=start):
             host.kill()
 
 
+STOPS_ON_ONE_HOST = """
+import sys, tomllib, os, jax
+from lightyear_jax import run
+from lightyear_jax.config.dotted import parse_overrides
+
+os.chdir(sys.argv[1])
+config = tomllib.load(open("tiny.toml", "rb")) | parse_overrides(sys.argv[2:])
+try:
+    run(config, "run", callback=lambda line: 1 / (1 - jax.process_index()))
+except (ZeroDivisionError, RuntimeError) as error:
+    print(repr(error))
+print(run(config, "run", callback=lambda line: jax.process_index() == 1).summary["status"])
+"""
+
+
+@pytest.mark.slow
+def test_a_callback_on_one_host_stops_both(tiny_file, tmp_path):
+    with two_hosts(tmp_path, start=partial(start_python, STOPS_ON_ONE_HOST)) as hosts:
+        first, second = map(finish, hosts)
+    assert "raised on another host" in first
+    assert "ZeroDivisionError" in second
+    assert all("stopped" in output for output in (first, second))
+    assert load(tmp_path / "run").summary["round"] == 2
+
+
 @pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "method",
