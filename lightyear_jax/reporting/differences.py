@@ -27,14 +27,20 @@ class Differences:
     @cached_property
     def keys(self) -> list[str]:
         """Those worth saying: the main ones, and any that is set or that differs."""
-        said, values = dict[str, bool](), defaultdict[object, set[str]](set)
+        said = {key for key, _ in self._varied} | _ALWAYS_SAID
+        for own in self.settings.values():
+            said |= {key for key in own.keys() - said if not phrases.is_default(key, own)}
+        ordered = dict.fromkeys(key for own in self.settings.values() for key in own)
+        return [key for key in ordered if key in said]
+
+    @cached_property
+    def _varied(self) -> set[tuple[str, object]]:
+        """Each key that takes several values under one choice of its table, with that choice."""
+        values = defaultdict(set)
         for own in self.settings.values():
             for key, value in own.items():
-                seen = values[key, own.get(f"{key.partition('.')[0]}.name")]
-                seen.add(repr(value))
-                is_said = said.get(key) or key in _ALWAYS_SAID or len(seen) > 1
-                said[key] = is_said or not phrases.is_default(key, own)
-        return list(filter(said.get, said))
+                values[key, own.get(f"{key.partition('.')[0]}.name")].add(repr(value))
+        return {pair for pair, seen in values.items() if len(seen) > 1}
 
     def phrase(self, key: str, groups: list[Group]) -> str:
         return phrases.phrase(key, [own[key] for g in groups if key in (own := self.settings[g])])
@@ -93,8 +99,7 @@ class Differences:
         """A method's option at its default tells nothing, unless that method also runs off it."""
         if key not in own or not key.startswith("method.") or not phrases.is_default(key, own):
             return key in own
-        alike = (one for one in self.settings.values() if one["method.name"] == own["method.name"])
-        return any(one.get(key) != own[key] for one in alike)
+        return (key, own["method.name"]) in self._varied
 
     def _differs(self, key: str, groups: list[Group]) -> bool:
         known = [g for g in groups if key == "method.name" or "data.source" in self.settings[g]]

@@ -48,8 +48,12 @@ class Gains:
 
 def of(differences: Differences, best: bool) -> dict[Group, Gains]:
     """Against the cell of `local` that has the same clients, and differs least from each."""
-    settings, found = differences.settings, {}
-    alone = [group for group, own in settings.items() if own["method.name"] == ALONE and group.done]
+    settings, column_of, found = differences.settings, differences.layout.column_of, {}
+    alone, beside = [], defaultdict(list)
+    for group, own in settings.items():
+        if own["method.name"] == ALONE and group.done:
+            alone.append(group)
+            beside[column_of(group)].append(group)
     for group, own in settings.items():
 
         def distance(other: Group, own: dict[str, Any] = own) -> tuple[int, int]:
@@ -57,7 +61,8 @@ def of(differences: Differences, best: bool) -> dict[Group, Gains]:
             changed = sum(own.get(key) != value for key, value in theirs.items())
             return abs(own["rounds"] - theirs["rounds"]), changed
 
-        for other in sorted(alone, key=distance) if own["method.name"] != ALONE else ():
+        candidates = sorted(beside[column_of(group)] or alone, key=distance)
+        for other in candidates if own["method.name"] != ALONE else ():
             if by_seed := _by_seed(group, other, best):
                 found[group] = Gains(other, by_seed, group.done[0].sites)
                 break

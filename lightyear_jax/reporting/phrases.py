@@ -1,6 +1,5 @@
 """A run's settings in words."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -102,19 +101,19 @@ def settings_of(group: Group) -> Record:
 
 def is_default(key: str, settings: Record) -> bool:
     field = declarations.field_of(key, settings)
-    return bool(field) and json.dumps(field and field.default, default=str) == json.dumps(
-        settings[key]
-    )
+    default = field.default if field else None
+    return bool(settings[key] == (list(default) if isinstance(default, tuple) else default))
 
 
-def explanations(keys: list[str], settings: Record) -> Iterator[str]:
+def explanations(keys: list[str], settings: Record) -> Iterator[tuple[str, str]]:
     """Of the chosen method and attack, and of those of `keys` that have no plain name."""
     for section in ("method", "attack"):
         name = settings.get(f"{section}.name", "none")
         if name != "none" and (summary := declarations.summary_of(section, name)):
-            yield f"{name}: {summary}"
+            yield name, summary
     for key in keys:
         is_own = key.startswith(("method.", "attack.", "privacy.", "clock.", "defence."))
         field = is_own and key in settings and declarations.field_of(key, settings)
         if field and key not in _NOUNS and field.metadata.get("help"):
-            yield f"{noun(key)}: {field.metadata['help'].partition(';')[0]}."
+            words = field.metadata["help"].partition(";")[0]
+            yield noun(key), f"{words[:1].upper()}{words[1:]}."

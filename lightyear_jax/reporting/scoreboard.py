@@ -1,6 +1,5 @@
 """The tables of scores: the main one, all scores of each metric, and each site's."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -42,8 +41,9 @@ class Scoreboard:
         prefixes = dict.fromkeys(
             key.removesuffix(scope) for key in found if (scope := scores.parts_of(key, "")[1])
         )
+        prefixes = {"": None} | prefixes  # the run's own metric comes first
         keys = {at: [at + scope for scope in _HEADERS if at + scope in found] for at in prefixes}
-        keys[""] = keys.get("", []) + [key for key in scores.EFFECTS if key in found]
+        keys[""] += [key for key in scores.EFFECTS if key in found]
         return {prefix: own for prefix, own in keys.items() if own}
 
     def main(self, key: str) -> Table:
@@ -92,10 +92,6 @@ class Scoreboard:
         )
         columns = [Column(s, partial(cell, site=s), partial(merits, site=s)) for s in sites]
         return self.layout.listing(title, self.groups, columns)
-
-    def further(self, but_first: bool) -> Iterator[Table]:
-        yield from (self.every_score(prefix) for prefix in self.keys if prefix or not but_first)
-        yield from filter(None, [self.by_site()])
 
     @cached_property
     def _scored(self) -> list[Run]:

@@ -48,29 +48,34 @@ def table(differences: Differences, runs: list[Run], chosen_by: str) -> Table:
     return Table(title, ["topic", "setting"], body, 2, wraps=True)
 
 
-def sites(differences: Differences) -> Iterator[Table]:
+def sites(differences: Differences) -> list[Table]:
     """The size of each site, for each data set whose clients are its sites."""
+    found: dict[str, Table] = {}
     for source, run in _examples(differences).items():
-        sizes = run.description.get("sizes") or {}
-        if not 0 < len(run.sites) <= _MOST_SITES:
-            continue
-        totals = (run.summary or {})["client_sizes"]
-        splits = sizes.get("by_client") or [[]] * len(totals)
-        body = [
-            [site, *map("{:,}".format, [*own, total])]
-            for site, own, total in zip(run.sites, splits, totals, strict=True)
-        ]
-        for site, count in sizes.get("held_out", {}).items():
-            body.append([f"{site} (held out)", "–", "–", f"{count:,}", f"{count:,}"])
-        title = f"The samples at each site{source and ' of '}{source}, in seed {run.entry['seed']}."
-        yield Table(title, ["site", *_SPLITS[: len(splits[0])], "all"], body, 1)
+        if 0 < len(run.sites) <= _MOST_SITES:
+            table = _sites(run, source)
+            found.setdefault(repr(table.rows), table)
+    return list(found.values())[:_MOST_DATA_SETS]
 
 
 def terms(differences: Differences) -> Iterator[Table]:
     said = (phrases.explanations(differences.keys, own) for own in differences.settings.values())
-    body = [text.split(": ", 1) for text in dict.fromkeys(text for own in said for text in own)]
+    body = list(map(list, dict.fromkeys(pair for own in said for pair in own)))
     if body:
         yield Table("The methods, attacks and options.", ["term", "meaning"], body, 2, wraps=True)
+
+
+def _sites(run: Run, setting: str) -> Table:
+    sizes, totals = run.description.get("sizes") or {}, (run.summary or {})["client_sizes"]
+    splits = sizes.get("by_client") or [[]] * len(totals)
+    body = [
+        [site, *map("{:,}".format, [*own, total])]
+        for site, own, total in zip(run.sites, splits, totals, strict=True)
+    ]
+    for site, count in sizes.get("held_out", {}).items():
+        body.append([f"{site} (held out)", "–", "–", f"{count:,}", f"{count:,}"])
+    title = f"The samples at each site, in seed {run.entry['seed']}{setting and ' with '}{setting}."
+    return Table(title, ["site", *_SPLITS[: len(splits[0])], "all"], body, 1)
 
 
 def _settings(differences: Differences, topic: str) -> str:

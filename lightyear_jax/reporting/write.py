@@ -27,7 +27,7 @@ from lightyear_jax.reporting import tensorboard as scalars
 from lightyear_jax.reporting.differences import Differences
 from lightyear_jax.reporting.findings import Report
 from lightyear_jax.reporting.leaderboard import Leaderboard
-from lightyear_jax.reporting.results import Run
+from lightyear_jax.reporting.results import Group, Run
 from lightyear_jax.reporting.scoreboard import Scoreboard
 from lightyear_jax.reporting.tables import Layout, Table
 from lightyear_jax.reporting.targets import Target
@@ -85,19 +85,14 @@ def report(
     else:
         scalars.clear(folder / "tensorboard")
 
-    is_listed = not layout.columns and board.keys.get("", [])[:1] == [metric] == ["honest_mean"]
-    main = [board.every_score("") if is_listed else board.main(metric)]
-    main += _answers(board, metric, goal)
+    gained = gains.of(differences, best)
+    main, further = _results(board, differences, metric, goal, gained)
     if compared:
         main.append(comparison.table(compared, str(against), metric, board.meaning(metric), best))
-    further = list(board.further(but_first=is_listed))
-    if gained := gains.of(differences, best):
-        further.insert(not is_listed, gains.table(gained, differences, board.name()))
-    further += classes.pooled_tables(groups, layout)
     apart = list(differences.tables())
-    opening = [setup.table(differences, runs, _chosen_by(board, metric, goal))]
+    opening = setup.table(differences, runs, _chosen_by(board, metric, goal))
     sections = {
-        "Setup": [*opening, *setup.sites(differences), *(one for one in apart if one.is_short)],
+        "Setup": [opening, *setup.sites(differences), *(one for one in apart if one.is_short)],
         "Results": [*main, *further],
         "Appendix": [*(one for one in apart if not one.is_short), *setup.terms(differences)],
     }
@@ -136,10 +131,22 @@ def report(
     return Report(folder / "report.html", written, shown, body, dict(frames))
 
 
-def _answers(board: Scoreboard, metric: str, goal: Target | None) -> list[Table]:
-    """The tables that only some sweeps have, and that are printed with the main one."""
+def _results(
+    board: Scoreboard,
+    differences: Differences,
+    metric: str,
+    goal: Target | None,
+    gained: dict[Group, gains.Gains],
+) -> tuple[list[Table], list[Table]]:
+    """The tables that are also printed, and the others."""
     groups, layout, meaning = board.groups, board.layout, board.meaning(metric)
-    found = []
+    further = list(map(board.every_score, board.keys))
+    has_mean = board.keys.get("", [])[:1] == ["honest_mean"]
+    if gained:
+        further.insert(has_mean, gains.table(gained, differences, board.name()))
+    further += [*filter(None, [board.by_site()]), *classes.pooled_tables(groups, layout)]
+    is_listed = has_mean and metric == "honest_mean" and not layout.columns
+    found = [further.pop(0) if is_listed else board.main(metric)]
     if ranking := Leaderboard.of(groups, metric, board.best):
         found.append(ranking.table(meaning))
     found += filter(None, [lifespans.table(groups, layout)])
@@ -148,7 +155,7 @@ def _answers(board: Scoreboard, metric: str, goal: Target | None) -> list[Table]
         found += goal.tables(groups, layout, f"the {meaning} first reaches {score:g}")
     if tuned := [group for group in groups if group.tuned]:
         found.append(layout.table("Options chosen on validation data.", tuned, tables.tuned_cell))
-    return found
+    return found, further
 
 
 def _chosen_by(board: Scoreboard, metric: str, goal: Target | None) -> str:
