@@ -8,7 +8,7 @@ import pytest
 
 from lightyear_jax import load
 from lightyear_jax.config import grid, parsing
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_tiny
 
 EXPERIMENTS = ROOT / "experiments"
 FILES = sorted(str(path.relative_to(EXPERIMENTS)) for path in EXPERIMENTS.rglob("*.toml"))
@@ -42,6 +42,16 @@ def test_the_privacy_study(tmp_path, figures):
     for strip, score in zip(shown.values(), scores.values(), strict=True):
         images = (one.reshape(28, 4, 28).swapaxes(0, 1).reshape(4, -1) for one in (strip, original))
         assert study["psnr"](*images) == pytest.approx(score)
+
+
+@pytest.mark.end_to_end
+def test_the_picture_of_scores(tmp_path, figures, monkeypatch):
+    run_tiny({"attack.name": "random", "attack.clients": 2}, tmp_path / "run")
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "scores.png"), str(tmp_path / "run")])
+    runpy.run_path(EXPERIMENTS / "lightyear" / "scores.py")
+    honest, attacking = (dots.get_offsets()[:, 1] for dots in figures["scores"].axes[0].collections)
+    assert len(honest) == len(attacking) == 3 * 3 * 2
+    assert honest.mean() > attacking.mean()
 
 
 @pytest.mark.end_to_end
