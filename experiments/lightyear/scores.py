@@ -28,6 +28,7 @@ for ax, result in zip(axes.flat, map(load, folders), strict=False):
     size = np.mean(result.summary["client_sizes"])
     ax.set_title(f"{method['score']}, {size:,.0f} images a client", size=10)
     ax.set(xlabel="round", ylabel="agreement")
+    ax.locator_params(axis="x", integer=True)
     ax.label_outer()
 figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
 figure.savefig(file, dpi=150)
