@@ -6,10 +6,9 @@ from typing import Any
 from lightyear_jax.cli import understood
 from lightyear_jax.config import dotted, grid, loading, parsing
 from lightyear_jax.core.errors import InputError, human_bytes
-from lightyear_jax.core.scores import is_share
+from lightyear_jax.core.scores import is_share, unscored
 from lightyear_jax.host import progress
 from lightyear_jax.reporting import formats, results, write
-from lightyear_jax.reporting.tables import unscored
 from lightyear_jax.runs.evaluating import details
 from lightyear_jax.runs.placing import compile_cache, devices
 from lightyear_jax.runs.placing.placement import Footprint

@@ -52,6 +52,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def unscored(clients: int) -> str:
+    return f"{counted(clients, 'client')} unscored"
+
+
 def keys_in(line: dict[str, Any]) -> list[str]:
     """Those of a line of metrics, or of a summary, that hold a score."""
     scored = (key for key, value in line.items() if isinstance(value, float | int))

@@ -41,22 +41,9 @@ def pooled_tables(groups: list[Group], layout: Layout) -> Iterator[Table]:
             if any(key in row for own in pooled.values() for row in own.values())
         ]
 
-        def by_seed(group: Group, key: str, pooled: Any = pooled) -> dict[int, float]:
-            return {
-                seed: row[key] for seed, row in pooled[group].items() if row.get(key) is not None
-            }
-
-        def cell(group: Group, key: str) -> str:
-            return tables.counted_mean(list(by_seed(group, key).values()), is_share(key))
-
-        def merits(group: Group, key: str) -> dict[int, float]:
-            return group.merits(by_seed(group, key), key)
-
         columns = [
-            Column(
-                name_of(key) + " (%)" * is_share(key),
-                partial(cell, key=key),
-                partial(merits, key=key),
+            tables.column_by_seed(
+                name_of(key) + " (%)" * is_share(key), partial(_by_seed, pooled, key), key
             )
             for key in keys
         ]
@@ -68,6 +55,10 @@ def pooled_tables(groups: list[Group], layout: Layout) -> Iterator[Table]:
         title += " Dice leaves out the background, and is a mean over images." * ("dice" in keys)
         if pooled:
             yield layout.listing(title, list(pooled), columns)
+
+
+def _by_seed(pooled: dict[Group, dict[int, Record]], key: str, group: Group) -> dict[int, float]:
+    return {seed: row[key] for seed, row in pooled[group].items() if row.get(key) is not None}
 
 
 def _pooled(group: Group, model: str) -> dict[int, Record]:

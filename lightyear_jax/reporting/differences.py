@@ -76,9 +76,7 @@ class Differences:
             header = [*map(phrases.noun, layout.rows), "ran the method", "with"]
             yield Table("What differs between the rows.", header, body, len(header), wraps=True)
         keys = [key for key in self.by_column if key not in tuned]
-        if {key.removesuffix(".name") for key in set(keys) - set(layout.columns)} - set(
-            layout.columns
-        ):
+        if set(keys) - {*layout.columns, *(f"{table}.name" for table in layout.columns)}:
             body = [
                 [column, self._said(keys, groups)]
                 for column, groups in self._by(layout.column_of).items()

@@ -55,14 +55,10 @@ def of(differences: Differences, best: bool) -> dict[Group, Gains]:
             alone.append(group)
             beside[column_of(group)].append(group)
     for group, own in settings.items():
-
-        def distance(other: Group, own: dict[str, Any] = own) -> tuple[int, int]:
-            theirs = settings[other]
-            changed = sum(own.get(key) != value for key, value in theirs.items())
-            return abs(own["rounds"] - theirs["rounds"]), changed
-
-        candidates = sorted(beside[column_of(group)] or alone, key=distance)
-        for other in candidates if own["method.name"] != ALONE else ():
+        if own["method.name"] == ALONE:
+            continue
+        candidates = beside[column_of(group)] or alone
+        for other in sorted(candidates, key=lambda one: _distance(own, settings[one])):
             if by_seed := _by_seed(group, other, best):
                 found[group] = Gains(other, by_seed, group.done[0].sites)
                 break
@@ -127,6 +123,11 @@ def draw(ax: Any, rows: dict[str, Gains], scale: int, colours: Sequence[str]) ->
     ax.axvline(0, color="0.5", lw=0.6)
     ax.set_yticks(range(len(rows)), list(rows))
     ax.set_ylim(len(rows) - 0.4, -0.6)
+
+
+def _distance(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[int, int]:
+    changed = sum(ours.get(key) != value for key, value in theirs.items())
+    return abs(ours["rounds"] - theirs["rounds"]), changed
 
 
 def _by_seed(group: Group, alone: Group, best: bool) -> dict[int, dict[int, float]]:

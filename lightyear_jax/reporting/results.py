@@ -53,10 +53,6 @@ class Run:
     def config(self) -> Record:
         return (self.folder and self.folder.config) or {}
 
-    @property
-    def faults(self) -> list[str]:
-        return self.folder.faults if self.folder else []
-
     @cached_property
     def sites(self) -> list[str]:
         """The site that each client is; empty unless the sites are the clients."""

@@ -79,18 +79,16 @@ class Scoreboard:
         if not 1 < len(sites) <= _MOST_SITES or "honest_mean" not in self.keys.get("", ()):
             return None
 
-        def cell(group: Group, site: str) -> str:
-            numbers = list(group.at_site(site, self.best).values())
-            return tables.counted_mean(numbers, group.is_fraction("honest_mean"))
-
-        def merits(group: Group, site: str) -> dict[int, float]:
-            return group.merits(group.at_site(site, self.best), "honest_mean")
-
         title = (
             f"Each site's test {self.name()} at {self._when}: mean ± standard deviation "
             "(seeds in which it was honest)."
         )
-        columns = [Column(s, partial(cell, site=s), partial(merits, site=s)) for s in sites]
+        columns = [
+            tables.column_by_seed(
+                site, partial(Group.at_site, site=site, best=self.best), "honest_mean"
+            )
+            for site in sites
+        ]
         return self.layout.listing(title, self.groups, columns)
 
     @cached_property

@@ -26,7 +26,7 @@ _SPLITS = ("training", "validation", "test")
 _MOST_DATA_SETS, _MOST_SITES = 4, 30
 
 
-def table(differences: Differences, runs: list[Run], chosen_by: str) -> Table:
+def table(differences: Differences, runs: list[Run], chosen_by: str, faults: set[str]) -> Table:
     """`chosen_by` says what decides between a cell's candidates."""
     examples = _examples(differences)
     settings = {topic: _settings(differences, topic) for topic in (*_TOPICS, "Split")}
@@ -39,9 +39,7 @@ def table(differences: Differences, runs: list[Run], chosen_by: str) -> Table:
         "Seeds": [_seeds(runs)],
         "Tuning": list(_tuning(runs, chosen_by)) or ["This sweep tuned nothing."],
         "Version": [_version(runs)],
-        "Caution": sorted(
-            {f"A run was begun by an earlier release: {fault}." for r in runs for fault in r.faults}
-        ),
+        "Caution": sorted(f"A run was begun by an earlier release: {fault}." for fault in faults),
     }
     body = [[topic, text] for topic, said in facts.items() if (text := " ".join(said).strip())]
     title = "The setup. A setting that is not named is at its default."

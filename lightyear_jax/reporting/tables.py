@@ -184,6 +184,15 @@ def counted_mean(numbers: list[float], is_fraction: bool) -> str:
     return f"{mean_and_spread(numbers, writer(is_fraction))} ({len(numbers)})" if numbers else "–"
 
 
+def column_by_seed(header: str, by_seed: Callable[[Group], dict[int, float]], key: str) -> Column:
+    """Of numbers that are no key of the metrics, but are written and ranked as `key` is."""
+    return Column(
+        header,
+        lambda group: counted_mean(list(by_seed(group).values()), group.is_fraction(key)),
+        lambda group: group.merits(by_seed(group), key),
+    )
+
+
 def figure_cell(group: Group, metric: str, best: bool) -> str:
     """As `score_cell`, beside one that already says what is amiss with the runs."""
     return counted_mean(values(group, metric, best), group.is_fraction(metric))
@@ -192,7 +201,7 @@ def figure_cell(group: Group, metric: str, best: bool) -> str:
 def score_cell(group: Group, metric: str, best: bool, counts_clients: bool = False) -> str:
     numbers, left_out = values(group, metric, best), group.left_out(metric, best)
     figure = mean_and_spread(numbers, writer(group.is_fraction(metric))) if numbers else ""
-    clients = ["up to " * (len(group.done) > 1) + unscored(left_out)] * bool(left_out)
+    clients = ["up to " * (len(group.done) > 1) + scores.unscored(left_out)] * bool(left_out)
     if counts_clients and (counts := group.clients(metric, best)):
         clients.insert(0, f"{clients_cell(group, metric, best)} client{'s' * (max(counts) > 1)}")
     lacking = {"without a score": len(group.done) - len(numbers)}
@@ -221,10 +230,6 @@ def span(counts: list[int]) -> str:
     return (
         " to ".join(dict.fromkeys(f"{n:,}" for n in (min(counts), max(counts)))) if counts else "–"
     )
-
-
-def unscored(clients: int) -> str:
-    return f"{scores.counted(clients, 'client')} unscored"
 
 
 def tuned_cell(group: Group) -> str:

@@ -78,8 +78,11 @@ def report(
     board, differences = Scoreboard(groups, layout, best), Differences(groups, layout)
     goal = None if target is None else Target(metric, float(target))
     compared = comparison.against(groups, str(against), metric, best) if against else []
+    faults = set[str]()
     for stored in {run.folder.path: run.folder for run in runs if run.folder}.values():
-        stored.warn_if_outdated()
+        if own := stored.faults:
+            stored.warn_if_outdated()
+            faults.update(own)
     if tensorboard:
         scalars.write(runs, folder / "tensorboard")
     else:
@@ -90,7 +93,7 @@ def report(
     if compared:
         main.append(comparison.table(compared, str(against), metric, board.meaning(metric), best))
     apart = list(differences.tables())
-    opening = setup.table(differences, runs, _chosen_by(board, metric, goal))
+    opening = setup.table(differences, runs, _chosen_by(board, metric, goal), faults)
     sections = {
         "Setup": [opening, *setup.sites(differences), *(one for one in apart if one.is_short)],
         "Results": [*main, *further],
@@ -106,7 +109,7 @@ def report(
     }
     contents = {
         "table.md": page.markdown(sections, recipe),
-        "table.tex": "\n".join(formats.latex(one) for own in sections.values() for one in own),
+        "table.tex": "\n".join(formats.latex(one) for part in sections.values() for one in part),
         "table.csv": as_csv(frames["table"]()),
         "tidy.csv": as_csv(frames["tidy"]()),
     }

@@ -20,7 +20,7 @@ def as_html(summary: Record, method: str, sites: list[str]) -> str:
     rows = []
     for key in scores.keys_in(summary):
         lacking = summary.get("left_out", {}).get(key)
-        note = f" ({scores.counted(lacking, 'client')} unscored)" if lacking else ""
+        note = f" ({scores.unscored(lacking)})" if lacking else ""
         value = shown(summary[key], scores.parts_of(key, metric)[0])
         rows.append([f"The {scores.meaning(key, metric)}{note}", value])
     if summary.get("epsilon") is not None:
